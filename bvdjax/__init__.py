@@ -1,0 +1,1 @@
+"""Split a neural network's risk into bias + variance - diversity."""

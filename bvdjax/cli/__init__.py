@@ -1,0 +1,1 @@
+"""The `bvdjax` command: flags in, a stored run and its figures out."""

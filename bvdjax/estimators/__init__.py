@@ -1,0 +1,1 @@
+"""From members' predictions to the terms of the decomposition."""

@@ -1,0 +1,1 @@
+"""The paper's networks, and adapters that give any model the same interface."""

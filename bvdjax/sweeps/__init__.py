@@ -1,0 +1,1 @@
+"""Recipes, the sweep over widths, and the folder that stores a run."""

@@ -1,0 +1,1 @@
+"""Training all trials at once, on whatever devices there are."""
