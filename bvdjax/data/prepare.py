@@ -1,0 +1,36 @@
+"""What every loader shares: the fixed split, the scaling of inputs and the meaning of targets."""
+
+import numpy as np
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+def split(rows: int, train: int, test: int) -> Pair:
+    """Row numbers of a training set and a test set, the same on every machine and in every run."""
+    order = np.random.RandomState(0).permutation(rows)  # NumPy promises never to change this stream
+    return order[:train], order[rows - test :]
+
+
+def standardise(train: np.ndarray, test: np.ndarray) -> Pair:
+    """Give each entry of the last axis mean 0 and variance 1 on `train`, in float32."""
+    columns = train.reshape(-1, train.shape[-1] if train.ndim > 1 else 1)
+    if train.dtype == np.uint8:
+        return _standardise_bytes(columns, train, test)
+    columns = columns.astype(np.float64)
+    mean, spread = np.nanmean(columns, 0), np.nanstd(columns, 0)
+    spread[np.nanmin(columns, 0) == np.nanmax(columns, 0)] = 1
+    a, b = (np.nan_to_num((x - mean) / spread).astype(np.float32) for x in (train, test))
+    return a, b
+
+
+def _standardise_bytes(columns: np.ndarray, train: np.ndarray, test: np.ndarray) -> Pair:
+    levels = np.arange(256)
+    shares = np.stack([np.bincount(column, minlength=256) for column in columns.T]) / len(columns)
+    mean = (shares * levels).sum(1)
+    spread = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    spread[spread == 0] = 1
+    a, b = (x.astype(np.float32, order="C") for x in (train, test))
+    for x in a, b:
+        x -= mean.astype(np.float32)
+        x /= spread.astype(np.float32)
+    return a, b
