@@ -1,4 +1,4 @@
-"""What every loader shares: the fixed split, the scaling of inputs and the meaning of targets."""
+"""What the loaders share: a fixed split, and standardising on its training part."""
 
 import numpy as np
 
@@ -11,19 +11,27 @@ def split(rows: int, train: int, test: int) -> Pair:
     return order[:train], order[rows - test :]
 
 
+def paper_split(rows: int) -> Pair:
+    """The paper's 0.6 to train and 0.3 to test. Its 0.1 for validation goes unused."""
+    if rows < 10:
+        raise ValueError(f"There are only {rows} rows with a target. Give at least 10.")
+    return split(rows, rows * 6 // 10, rows * 3 // 10)
+
+
 def standardise(train: np.ndarray, test: np.ndarray) -> Pair:
-    """Give each entry of the last axis mean 0 and variance 1 on `train`, in float32."""
+    """Give each entry of the last axis mean 0 and variance 1 on `train`. NaN becomes the mean."""
     columns = train.reshape(-1, train.shape[-1] if train.ndim > 1 else 1)
     if train.dtype == np.uint8:
         return _standardise_bytes(columns, train, test)
     columns = columns.astype(np.float64)
     mean, spread = np.nanmean(columns, 0), np.nanstd(columns, 0)
     spread[np.nanmin(columns, 0) == np.nanmax(columns, 0)] = 1
-    a, b = (np.nan_to_num((x - mean) / spread).astype(np.float32) for x in (train, test))
+    a, b = (np.nan_to_num((x - mean) / spread).astype(np.float32, order="C") for x in (train, test))
     return a, b
 
 
 def _standardise_bytes(columns: np.ndarray, train: np.ndarray, test: np.ndarray) -> Pair:
+    """The same from a histogram, which spares large sets of images a float64 copy."""
     levels = np.arange(256)
     shares = np.stack([np.bincount(column, minlength=256) for column in columns.T]) / len(columns)
     mean = (shares * levels).sum(1)
