@@ -1,0 +1,95 @@
+"""Activations, and the Gaussian coefficients through which they enter the limit."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bvdjax import checks
+
+# Each takes NumPy and JAX arrays alike, so that it also serves as a layer of a network.
+NAMED: dict[str, Callable[[Any], Any]] = {
+    "linear": lambda t: t,
+    "tanh": lambda t: t.__array_namespace__().tanh(t),
+    "relu": lambda t: t * (t > 0),
+    "abs": abs,
+}
+
+Activation = str | Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """An activation as `sigma(t) = mean +- sqrt(zeta) t + a rest of variance nu`, t ~ N(0, 1)."""
+
+    mean: float
+    zeta: float
+    nu: float
+
+    @property
+    def eta(self) -> float:
+        """The variance of `sigma(t)`."""
+        return self.zeta + self.nu
+
+    @property
+    def linearity(self) -> float:
+        """The linear share of that variance, r: 1 for "linear" and 0 for "abs"."""
+        return self.zeta / self.eta
+
+
+def as_function(activation: Activation) -> Callable[[Any], Any]:
+    """The function that `activation` names, or is."""
+    if callable(activation):
+        return activation
+    checks.one_of("activation", activation, NAMED)
+    return NAMED[activation]
+
+
+def activate(activation: Activation, t: np.ndarray) -> np.ndarray:
+    """`sigma(t)` in float64, also where `sigma` is written in JAX."""
+    function, jax = as_function(activation), sys.modules.get("jax")
+    with jax.enable_x64(True) if jax else contextlib.nullcontext():
+        values = np.asarray(function(t), dtype=np.float64)
+    if values.shape != t.shape:
+        raise ValueError(
+            f"The activation turns shape {t.shape} into {values.shape}. It must act on each "
+            "element of an array; wrap a function of one number in np.vectorize."
+        )
+    return values
+
+
+def coefficients(activation: Activation) -> Coefficients:
+    """The Gaussian coefficients of an activation.
+
+    Args:
+        activation: "linear", "tanh", "relu", "abs", or an elementwise NumPy or JAX function.
+
+    Example:
+        >>> round(coefficients("relu").zeta, 12)
+        0.25
+    """
+    t, weights = _quadrature()
+    values = activate(activation, t)
+    if not np.isfinite(values).all():
+        raise ValueError("The activation is not finite on [-12, 12]. Define it for every input.")
+    mean, slope = weights @ values, weights @ (t * values)
+    parts = slope**2, weights @ (values - mean - slope * t) ** 2
+    # The formulas branch on an exactly linear or exactly even activation, so drop rounding error.
+    zeta, nu = (float(part) if part > 1e-22 * (weights @ values**2) else 0.0 for part in parts)
+    if zeta + nu == 0:
+        raise ValueError("The activation is constant. Choose one that depends on its input.")
+    return Coefficients(float(mean), zeta, nu)
+
+
+@functools.cache
+def _quadrature() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for N(0, 1), in short panels: a kink at a multiple of 1/512 is exact."""
+    nodes, weights = np.polynomial.legendre.leggauss(4)
+    t = (np.arange(-12 * 512, 12 * 512)[:, None] + (nodes + 1) / 2) / 512
+    weights = weights * np.exp(-(t**2) / 2)
+    t.flags.writeable = False
+    return t.ravel(), weights.ravel() / weights.sum()
