@@ -56,13 +56,16 @@ def read(name: str, data_dir: Path | None) -> list[bytes]:
     remedy = f"Put {', '.join(missing)} from {URLS[name]} in {folder}"
     if missing and data_dir:
         raise ValueError(f"{name} is not in {data_dir}. {remedy}, or omit data_dir to download.")
-    for file in missing:
+    parts = []
+    for file in MD5S[name]:
         try:
-            _download(name, folder / file)
+            if file in missing:
+                _download(name, folder / file)
         except OSError as error:
             cause = error.strerror or type(error).__name__
             raise ValueError(f"Could not download {name} ({cause}). {remedy}.") from error
-    return [part for file in MD5S[name] for part in _contents(name, folder / file, file in missing)]
+        parts += _contents(name, folder / file, downloaded=file in missing)
+    return parts
 
 
 def _cache() -> Path:
@@ -90,8 +93,8 @@ def _contents(name: str, path: Path, downloaded: bool) -> list[bytes]:
         if downloaded:
             path.unlink()
         raise ValueError(
-            f"{path} is truncated, damaged or not {name}'s file. "
-            f"Replace it with {URLS[name]}{path.name}."
+            f"{path} {'arrived' if downloaded else 'is'} truncated, damaged or with other "
+            f"contents. Put an intact copy of {URLS[name]}{path.name} there."
         )
     return parts
 

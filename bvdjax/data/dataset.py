@@ -75,10 +75,10 @@ class Dataset:
         one are class probabilities.
         """
         y = self.y_train
-        weights = self.weights_train if self.weights_train is not None else self.weights_test
+        axes = max(1 if w is None else w.ndim for w in (self.weights_train, self.weights_test))
         if self.loss != "cross_entropy":
-            return math.prod(y.shape[1 if weights is None else weights.ndim :])
-        if y.dtype.kind not in "biu" and y.ndim > 1 and y.shape[-1] > 1:
+            return math.prod(y.shape[axes:])
+        if y.dtype.kind not in "biu" and y.ndim > axes and y.shape[-1] > 1:
             return y.shape[-1]
         splits = (y, self.weights_train), (self.y_test, self.weights_test)
         return 1 + max(int(_unmasked(*split).max()) for split in splits)

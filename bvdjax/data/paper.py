@@ -14,8 +14,9 @@ def digits() -> Dataset:
 
     x, y = load_digits(return_X_y=True)
     train, test = prepare.split(len(x), 1200, len(x) - 1200)
-    xs = [z.reshape(-1, 8, 8, 1) for z in prepare.standardise(x[train], x[test])]
-    return _images("digits", xs, [y[train], y[test]], "standardised per pixel")
+    images = x.reshape(-1, 8, 8, 1)
+    xs = prepare.standardise(images[train], images[test])
+    return _images("digits", xs, [y[train], y[test]], "standardised, all pixels together")
 
 
 def mnist(name: str, data_dir: Path | None) -> Dataset:

@@ -25,7 +25,7 @@ def standardise(train: np.ndarray, test: np.ndarray) -> Pair:
         return _standardise_bytes(columns, train, test)
     columns = columns.astype(np.float64)
     mean, spread = np.nanmean(columns, 0), np.nanstd(columns, 0)
-    spread[np.nanmin(columns, 0) == np.nanmax(columns, 0)] = 1
+    spread[np.nanmin(columns, 0) == np.nanmax(columns, 0)] = np.inf  # A constant becomes 0.
     a, b = (np.nan_to_num((x - mean) / spread).astype(np.float32, order="C") for x in (train, test))
     return a, b
 
@@ -36,7 +36,7 @@ def _standardise_bytes(columns: np.ndarray, train: np.ndarray, test: np.ndarray)
     shares = np.stack([np.bincount(column, minlength=256) for column in columns.T]) / len(columns)
     mean = (shares * levels).sum(1)
     spread = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
-    spread[spread == 0] = 1
+    spread[spread == 0] = np.inf
     a, b = (x.astype(np.float32, order="C") for x in (train, test))
     for x in a, b:
         x -= mean.astype(np.float32)

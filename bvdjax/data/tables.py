@@ -3,8 +3,8 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def from_csv(text: str, name: str, source: str, target: str | None, loss: str | 
     )
     mark = min(proven) if len(proven) == 1 else "." if dotted else None
 
-    y, kind = goal.read(mark)
+    y, kind = goal.read(mark, scaled=loss != "poisson")
     if kind == "categories" and "NA" in goal.cells:
         goal.refuse("NA", "which may be a class or a gap. Rename the class, or empty the cell.")
     rows = np.flatnonzero(goal.filled)
@@ -63,10 +63,11 @@ def _encode(
     x, kind = column.read(mark)
     blanks = (~column.filled).sum()
     if kind == "categories":
-        names = np.array(sorted(set(column.values), key=str.swapcase))
-        a, b = ((x[rows, None] == names).astype(np.float32) for rows in (train, test))
+        names = np.unique(x[column.filled])
+        hot = np.eye(len(names), dtype=np.float32)[np.searchsorted(names, x)]
+        hot[~column.filled] = 0
         note = f"{len(names)} categories, one-hot ({targets.listed(names)})"
-        return (a, b), note + (f", blanks ({blanks}) in none" if blanks else "")
+        return (hot[train], hot[test]), note + (f", blanks ({blanks}) in none" if blanks else "")
     if _ID.fullmatch(column.name) and not (x % 1).any() and len(np.unique(x)) == len(x):
         return None, "left out, being a row number or an ID"
     note = f"{kind}, standardised" + (f", blanks ({blanks}) at the mean" if blanks else "")
@@ -85,15 +86,19 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     rows, line = [], 1
     try:
         for row in reader:
-            rows.append((line, [" ".join(cell.split()) for cell in row]))
+            rows.append((line, list(map(_tidy, row))))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"Line {line} is not valid CSV ({error}). Check its quotes.") from None
     return [(line, row) for line, row in rows if any(row)]
 
 
+def _tidy(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).split())
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
+    return re.sub(r"[ _-]", "", _tidy(name)).casefold()
 
 
 def _columns(
@@ -103,7 +108,7 @@ def _columns(
     rows = _rows(text, delimiter)
     if len(rows) < 2:
         raise ValueError("The file holds no table. Give it a header and a row for each example.")
-    head = [row for _, row in islice(rows, _HEAD)]
+    head = [row for _, row in rows[:_HEAD]]
     named = [row for row in head if target and _key(target) in map(_key, row)]
     header = max(named or head, key=lambda row: sum(map(bool, row)))
     top = head.index(header)

@@ -19,8 +19,8 @@ def encode(
     y = y.argmax(1) if one_hot else y
     text = y.dtype.kind == "U"
     values, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
-    if len(values) < 2:
-        raise ValueError(f"{what} is always {y.flat[0]}. Choose a target that varies.")
+    if (y[: len(train)] == y.flat[0]).all():
+        raise ValueError(f"{what} is always {y.flat[0]} in training. Choose a target that varies.")
 
     if loss:
         why = "as asked"
@@ -44,7 +44,10 @@ def encode(
         y = _classes(labels, len(values), loss)
         how = f"classes 0 to {len(values) - 1} are {listed(values)}"
     else:
-        y, how = np.concatenate(prepare.standardise(train, test)), "standardised"
+        y, how = (
+            np.concatenate(prepare.standardise(train, test)),
+            "standardised, so its variance is 1",
+        )
     return (y[: len(train)], y[len(train) :]), loss, [f"loss: {loss}, {why}", f"{what}: {how}"]
 
 
