@@ -1,0 +1,239 @@
+"""Losses, in their natural coordinates: values, logits or log-rates.
+
+In those coordinates every centroid is a mean, so a loss only has to supply its divergence.
+
+Losses take their arguments as `Slabs`: an array with the outputs on its first axis, cut along that
+axis into a list. One slab always works. A slab per output lets XLA fuse a whole divergence into one
+loop over examples, which is about three times faster when there are few outputs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import xlogy
+
+from bvdjax import checks
+
+Slabs = list[jax.Array]
+Measure = Callable[[Slabs], jax.Array]
+
+MOST_OUTPUTS_UNROLLED = 16
+
+
+def slabs(z: jax.Array) -> Slabs:
+    return list(jnp.split(z, len(z))) if len(z) <= MOST_OUTPUTS_UNROLLED else [z]
+
+
+def _like(z: jax.Array, other: Slabs) -> Slabs:
+    return list(jnp.split(z, len(other)))
+
+
+def _sum(parts: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, (part.sum(0) for part in parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A Bregman loss. Methods return a function, so that work on the fixed side is done once."""
+
+    name: ClassVar[str]
+
+    def error_from(self, y: jax.Array) -> Measure:
+        """The loss of predictions against the targets `y`, `[output, ..., example]`."""
+        raise NotImplementedError
+
+    def divergence_from(self, centre: jax.Array) -> Measure:
+        """The loss of predictions against another prediction, which stands in for the target."""
+        raise NotImplementedError
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        """The prediction whose loss against `y` is zero. `near` is any valid prediction."""
+        raise NotImplementedError
+
+    def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
+        """The centroid of `z` along an axis (Definition 1). `weights` sum to one."""
+        if weights is None:
+            return z.mean(axis, keepdims=True)
+        weights = jnp.expand_dims(weights, [a for a in range(z.ndim) if a != axis])
+        return (z * weights).sum(axis, keepdims=True)
+
+    def origins(self, z: jax.Array) -> tuple[jax.Array | int, jax.Array | int]:
+        """What to take from `z[member, output, trial, example]` and from the targets.
+
+        The shifts change no term, but keep a large common offset from eating the digits.
+        """
+        return 0, 0
+
+    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+        """`y` as `[example, output]`. Its values are checked too, unless it is traced."""
+        if y.shape[1:] != (outputs,) and not (y.ndim == 1 and outputs == 1):
+            raise ValueError(
+                f"{what} has shape {y.shape}, but there are {outputs} outputs per example. "
+                f"Under {self.name}, pass the shape {(len(y), outputs)}; one-hot encode labels."
+            )
+        if isinstance(y, np.ndarray):
+            checks.finite(what, y)
+        return y.reshape(len(y), outputs) * 1.0
+
+
+class SquaredError(Loss):
+    """`(y - z)^2`, summed over outputs."""
+
+    name = "squared_error"
+
+    def error_from(self, y: jax.Array) -> Measure:
+        return lambda z: _sum((a - b) ** 2 for a, b in zip(_like(y, z), z))
+
+    def divergence_from(self, centre: jax.Array) -> Measure:
+        return self.error_from(centre)
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        return y
+
+    def origins(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first = lax.stop_gradient(z[0, :, :1])
+        return first, first
+
+
+class CrossEntropy(Loss):
+    """`KL(y || softmax(z))` in nats, which for a class label is the cross-entropy."""
+
+    name = "cross_entropy"
+
+    @staticmethod
+    def _log_softmax(z: Slabs) -> tuple[Slabs, jax.Array]:
+        """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
+        top = lax.stop_gradient(functools.reduce(jnp.maximum, (part.max(0) for part in z)))
+        shifted = [part - top for part in z]
+        # The largest class adds exactly 1 to the sum. Leaving it out keeps the rest's digits.
+        is_top = [(part == top).astype(top.dtype) for part in z]
+        rest = _sum(jnp.exp(part) - one for part, one in zip(shifted, is_top))
+        return shifted, jnp.log1p(rest + (_sum(is_top) - 1))
+
+    def _kl(self, p: jax.Array, entropy: jax.Array, z: Slabs) -> jax.Array:
+        shifted, log_sum = self._log_softmax(z)
+        return log_sum - _sum(a * b for a, b in zip(_like(p, z), shifted)) - entropy
+
+    def error_from(self, y: jax.Array) -> Measure:
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            return functools.partial(self._kl, y, -xlogy(y, y).sum(0))
+
+        def from_labels(z: Slabs) -> jax.Array:
+            classes, dtype = sum(map(len, z)), z[0].dtype
+            invalid = jnp.where((y[0] >= 0) & (y[0] < classes), 0, jnp.nan).astype(dtype)
+            return self._kl(jax.nn.one_hot(y[0], classes, dtype=dtype, axis=0), invalid, z)
+
+        return from_labels
+
+    def divergence_from(self, centre: jax.Array) -> Measure:
+        (shifted,), log_sum = self._log_softmax([centre])
+        p = jnp.exp(shifted - log_sum)
+        return functools.partial(self._kl, p, log_sum - (p * shifted).sum(0))
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(y.dtype, jnp.floating):
+            y = jax.nn.one_hot(y[0], len(near), dtype=near.dtype, axis=0)
+        return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
+
+    def origins(self, z: jax.Array) -> tuple[jax.Array, int]:
+        return lax.stop_gradient(z.max(1, keepdims=True)), 0
+
+    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+        """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""
+        if outputs < 2:
+            raise ValueError(
+                "cross_entropy needs a logit per class, but there is one output. For a binary "
+                "logit z, use the two logits (0, z)."
+            )
+        remedy = f"Encode them as 0..{outputs - 1}, with np.unique(labels, return_inverse=True)[1]."
+        concrete = isinstance(y, np.ndarray)
+        if concrete and y.dtype.kind in "OUS":
+            raise ValueError(f"{what} holds text labels such as {str(y.flat[0])!r}. {remedy}")
+        if y.size != len(y):
+            y = super().targets(y, outputs, what)
+            if concrete and (y.min() < 0 or np.abs(y.sum(1) - 1).max() > 1e-3):
+                raise ValueError(
+                    f"The rows of {what} are not probabilities. Pass class labels, or soft targets "
+                    "that are non-negative and sum to one."
+                )
+            y = y.astype(np.float64) if concrete else y
+            return y / y.sum(1, keepdims=True)
+        if concrete and (bad := y[~np.isin(y, np.arange(outputs))]).size:
+            raise ValueError(
+                f"{what} holds the label {bad[0]}, but there are {outputs} classes. {remedy}"
+            )
+        return y.reshape(-1, 1).astype(np.int32)
+
+
+class Poisson(Loss):
+    """`y log(y / rate) - y + rate`, half the deviance, where predictions are log-rates."""
+
+    name = "poisson"
+
+    @staticmethod
+    def _from(rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
+        def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
+            step = z - log_rate
+            near = (rate > 0) & (step < 1)  # where exp(z) - rate would cancel
+            rise = jnp.where(near, rate * jnp.expm1(jnp.minimum(step, 1)), jnp.exp(z) - rate)
+            return rise - rate * step
+
+        return _sum(map(one, _like(rate, z), _like(log_rate, z), z))
+
+    def error_from(self, y: jax.Array) -> Measure:
+        return functools.partial(self._from, y, self.link(y, y))
+
+    def divergence_from(self, centre: jax.Array) -> Measure:
+        return functools.partial(self._from, jnp.exp(centre), centre)
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
+
+    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+        y = super().targets(y, outputs, what)
+        if isinstance(y, np.ndarray) and y.min() < 0:
+            raise ValueError(f"{what} holds {y.min()}, but poisson needs counts. Do not centre it.")
+        return y
+
+
+@dataclasses.dataclass(frozen=True)
+class ZeroOne(Loss):
+    """1 for a wrong label. It has no divergence: centroids are votes, and terms are effects."""
+
+    name = "zero_one"
+    ties: str = "lowest"
+    classes: int | None = None  # set when the labels are known to be 0..classes-1
+
+    def __post_init__(self) -> None:
+        checks.one_of("rule for ties", self.ties, ("lowest", "highest"))
+
+    def error_from(self, y: jax.Array) -> Measure:
+        return lambda z: (z[0][0] != y[0]).astype(z[0].dtype)
+
+    def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
+        candidates = jnp.moveaxis(z, axis, 0)
+        if self.classes is not None and self.classes < len(candidates):
+            shape = (self.classes, *candidates.shape[1:])
+            candidates = lax.broadcasted_iota(z.dtype, shape, 0)
+        candidates = jnp.expand_dims(candidates, axis + 1)
+        share = lax.map(lambda c: Loss.mean(self, (z == c) * 1.0, axis, weights), candidates)
+        wins = share >= share.max(0) * (1 - 16 * jnp.finfo(share.dtype).eps)
+        if self.ties == "lowest":
+            return jnp.where(wins, candidates, jnp.inf).min(0)
+        return jnp.where(wins, candidates, -jnp.inf).max(0)
+
+
+LOSSES = {loss.name: loss for loss in (SquaredError(), CrossEntropy(), Poisson(), ZeroOne())}
+
+
+def get_loss(loss: str | Loss) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    checks.one_of("loss", loss, LOSSES)
+    return LOSSES[loss]

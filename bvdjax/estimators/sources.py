@@ -1,0 +1,114 @@
+"""Splitting a model's variance among its sources of randomness, from a crossed grid of seeds."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bvdjax import checks, devices
+from bvdjax.estimators.arguments import Problem, checked
+from bvdjax.estimators.losses import Loss, SquaredError, ZeroOne
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Split:
+    """`risk = bias + sum(variances.values())`, for the model as a whole."""
+
+    risk: float
+    bias: float
+    variances: dict[str, float]
+
+    def __repr__(self) -> str:
+        rows = {"risk": self.risk, "bias": self.bias}
+        rows |= {f"variance from {name}": value for name, value in self.variances.items()}
+        width = max(map(len, rows))
+        return "\n".join(f"{name:{width}}  {value:.6g}" for name, value in rows.items())
+
+
+def split_by_source(
+    predictions: Any,
+    targets: Any,
+    *,
+    loss: str | Loss,
+    sources: Sequence[str],
+    symmetric: bool = False,
+    example_weights: Any = None,
+) -> Split:
+    """Split the classical variance by source, in float64.
+
+    The ordered split averages out the last source first, so each source is charged with its
+    interactions with those before it. It holds for every Bregman loss, but is biased on a small
+    grid. The symmetric split (ANOVA) is unbiased and names each interaction, as in `"data*init"`.
+    It holds for squared error only, and its small terms may come out negative.
+
+    Args:
+        predictions: The model's outputs, `[seed of each source..., example[, output]]`.
+        sources: A name for each leading axis of `predictions`.
+    """
+    z, sources = checks.as_numpy("predictions", predictions), tuple(sources)
+    grid = z.shape[: len(sources)]
+    if not sources or len(set(sources)) < len(sources) or z.ndim - len(grid) not in (1, 2):
+        raise ValueError(
+            f"predictions has shape {z.shape} and sources is {sources}. Pass an axis for each "
+            "distinct source, then examples, then outputs if there are several."
+        )
+    if min(grid) < 2:
+        raise ValueError(f"The grid is {grid}. Give every source at least two seeds.")
+    cells = z.reshape(math.prod(grid), 1, *z.shape[len(grid) :])
+    problem, loss = checked(cells, targets, loss, example_weights=example_weights)
+    if isinstance(loss, ZeroOne) or (symmetric and not isinstance(loss, SquaredError)):
+        raise ValueError(
+            f"This split does not hold under {loss.name}. The symmetric split needs squared_error; "
+            "the ordered one takes any loss but zero_one."
+        )
+    checks.finite("predictions", z)
+    with jax.enable_x64(True), jax.default_device(devices.float64_devices()[0]):
+        risk, bias, parts = jax.device_get(_split(problem, loss, grid, symmetric))
+    subsets = _subsets(len(grid)) if symmetric else [(axis,) for axis in range(len(grid))]
+    names = ("*".join(sources[axis] for axis in subset) for subset in subsets)
+    return Split(float(risk), float(bias), dict(zip(names, map(float, parts))))
+
+
+def _subsets(count: int) -> list[tuple[int, ...]]:
+    return [s for size in range(count) for s in itertools.combinations(range(count), size + 1)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool) -> Any:
+    z = problem.predictions.astype(np.float64).transpose(1, 3, 0, 2)
+    shift, origin = loss.origins(z)
+    z = (z - shift)[0]  # [output, cell, example]
+    error = loss.error_from(problem.targets.T[:, None] - origin)
+
+    def mean(table: jax.Array) -> jax.Array:
+        return (table @ problem.example_weights).mean() / problem.example_weights.sum()
+
+    risk, bias = mean(error([z])), mean(error([z.mean(1, keepdims=True)]))
+    z, axes = z.reshape(len(z), *grid, -1), range(len(grid))
+
+    def averaged(over: Sequence[int]) -> jax.Array:
+        return z.mean([axis + 1 for axis in over], keepdims=True)
+
+    if not symmetric:
+        levels = [averaged(axes[axis:]) for axis in range(len(grid) + 1)]
+        return risk, bias, [mean(loss.divergence_from(a)([b])) for a, b in itertools.pairwise(levels)]
+
+    # A subset's mean square estimates its own variance plus a known share of each larger one's.
+    variances: dict[tuple[int, ...], jax.Array] = {}
+    for subset in reversed(_subsets(len(grid))):
+        effect = averaged([axis for axis in axes if axis not in subset])
+        for axis in subset:
+            effect = effect - effect.mean(axis + 1, keepdims=True)
+        square = mean((effect**2).sum(0)) * math.prod(grid[a] / (grid[a] - 1) for a in subset)
+        variances[subset] = square - sum(
+            variance / math.prod(grid[axis] for axis in larger if axis not in subset)
+            for larger, variance in variances.items()
+            if set(larger) > set(subset)
+        )
+    bias -= sum(v / math.prod(grid[axis] for axis in subset) for subset, v in variances.items())
+    return risk, bias, [variances[subset] for subset in _subsets(len(grid))]
