@@ -62,3 +62,9 @@ def finite(what: str, array: np.ndarray) -> None:
             f"{what} holds {array[index]} at index {index}. Remove or replace values that are "
             "not finite."
         )
+
+
+def wholes(what: str, values: Any, least: int = 1) -> tuple[int, ...]:
+    """One or several whole numbers, sorted and without repeats."""
+    values = values if isinstance(values, Iterable) else [values]
+    return tuple(sorted({whole(f"A value of {what}", value, least) for value in values}))

@@ -66,7 +66,9 @@ def allocate(
         return (np.hstack([weights, kernel[trial]]) if by == "weights" else weights)[None]
 
     if by == "shuffle":
-        orders = np.random.default_rng(seed).permuted(np.tile(np.arange(members), (trials, 1)), axis=1)
+        orders = np.random.default_rng(seed).permuted(
+            np.tile(np.arange(members), (trials, 1)), axis=1
+        )
     else:
         orders, reference = np.tile(np.arange(members), (trials, 1)), features(0)
         for trial in range(1, trials):

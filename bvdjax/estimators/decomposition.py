@@ -47,7 +47,9 @@ class Decomposition(Terms):
         return pd.DataFrame({"value": values, "standard_error": errors})
 
     def _title(self) -> str:
-        return f"{self.loss}: {self.trials} trials, {self.members} members, {self.examples} examples"
+        return (
+            f"{self.loss}: {self.trials} trials, {self.members} members, {self.examples} examples"
+        )
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{self.to_pandas()}"
@@ -107,7 +109,9 @@ def _traded(found: dict[str, Margins], extra: Any) -> dict[str, Margins]:
     result = dict(found)
     for variance, others in TRADES.items():
         for name, sign in {variance: 1, **others}.items():
-            result[name] = Margins(*(a + sign * b for a, b in zip(result[name], extra(found[variance]))))
+            result[name] = Margins(
+                *(a + sign * b for a, b in zip(result[name], extra(found[variance])))
+            )
     return result
 
 
@@ -125,7 +129,9 @@ def _with_influences(found: dict[str, Margins]) -> dict[str, Margins]:
     t["disparity"] = t["bias"] - t["ensemble_bias"]
     found = {name: term._replace(by_trial=t[name]) for name, term in found.items()}
     spare = max(len(t["risk"]) - 2, 1)
-    return _traded(found, lambda term: Margins((term.by_trial - term.by_trial.mean()) / spare, 0, 0))
+    return _traded(
+        found, lambda term: Margins((term.by_trial - term.by_trial.mean()) / spare, 0, 0)
+    )
 
 
 def _standard_error(term: Margins, shares: np.ndarray) -> float:

@@ -96,7 +96,11 @@ def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool)
 
     if not symmetric:
         levels = [averaged(axes[axis:]) for axis in range(len(grid) + 1)]
-        return risk, bias, [mean(loss.divergence_from(a)([b])) for a, b in itertools.pairwise(levels)]
+        return (
+            risk,
+            bias,
+            [mean(loss.divergence_from(a)([b])) for a, b in itertools.pairwise(levels)],
+        )
 
     # A subset's mean square estimates its own variance plus a known share of each larger one's.
     variances: dict[tuple[int, ...], jax.Array] = {}

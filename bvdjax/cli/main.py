@@ -1,0 +1,31 @@
+"""Split a neural network's risk into bias + variance - diversity.
+
+usage: bvdjax COMMAND [--help] [FLAGS]
+
+  double-descent    train a sweep of widths, decompose the risk and draw the figures
+  plot              draw a stored sweep again
+  random-features   the variance terms of random features, in theory and simulation
+  triple-descent    the two peaks of random features and of small networks
+"""
+
+import sys
+
+from bvdjax import checks
+from bvdjax.cli import double_descent, flags, plot, random_features, triple_descent
+
+COMMANDS = {
+    "double-descent": double_descent.main,
+    "plot": plot.main,
+    "random-features": random_features.main,
+    "triple-descent": triple_descent.main,
+}
+
+
+@flags.plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(__doc__)
+        return
+    checks.one_of("command", command, COMMANDS)
+    COMMANDS[command](rest)

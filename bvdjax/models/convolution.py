@@ -1,0 +1,58 @@
+"""3 x 3 convolution as patches times a matrix.
+
+Under `vmap` over weights, `lax.conv` becomes a grouped convolution, which is slow and on large
+activations fails to compile. This form becomes a batched matrix product.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from bvdjax import devices
+
+OFFSETS = [(i, j) for i in range(3) for j in range(3)]
+
+
+@jax.custom_vjp
+def patches(images: jax.Array) -> jax.Array:
+    """`[image, height, width, c]` to `[image, height - 2, width - 2, 9 c]`."""
+    rows, columns = images.shape[1] - 2, images.shape[2] - 2
+    return jnp.concatenate([images[:, i : i + rows, j : j + columns] for i, j in OFFSETS], -1)
+
+
+def _unpatch(_: None, g: jax.Array) -> tuple[jax.Array]:
+    """The gradient as one fused sum in float32, where autodiff would add nine rounded copies."""
+    parts = (
+        jnp.pad(part, ((0, 0), (i, 2 - i), (j, 2 - j), (0, 0))).astype(jnp.float32)
+        for (i, j), part in zip(OFFSETS, jnp.split(g, 9, -1))
+    )
+    return (sum(parts, jnp.zeros((), jnp.float32)).astype(g.dtype),)
+
+
+patches.defvjp(lambda images: (patches(images), None), _unpatch)
+
+
+def _times(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    precision = "highest" if windows.dtype == jnp.float32 else None
+    flat = windows.reshape(-1, windows.shape[-1])
+    product = jnp.matmul(flat, weights.astype(windows.dtype), precision=precision)
+    return product.reshape(*windows.shape[:-1], -1)
+
+
+def convolve(images: jax.Array, weights: jax.Array) -> jax.Array:
+    """An unpadded convolution with `weights[9 c, filter]`."""
+    spare = -len(weights) % 8  # tensor cores take multiples of 8
+    windows = jnp.pad(patches(images), [(0, 0)] * 3 + [(0, spare)])
+    return _times(windows, jnp.pad(weights, [(0, spare), (0, 0)]))
+
+
+def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    """The mean over positions of `relu(windows[image, position] @ weights)`, in float32."""
+    if windows.dtype == jnp.bfloat16 and devices.capability() == 9:
+        from bvdjax.models import hopper
+
+        return hopper.pooled_relu(windows, weights)
+    return portable_pooled_relu(windows, weights)
+
+
+def portable_pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    return jax.nn.relu(_times(windows, weights)).mean(1, dtype=jnp.float32)

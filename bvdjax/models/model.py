@@ -1,0 +1,96 @@
+"""The one interface through which every model is trained and read out."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bvdjax.estimators.readout import Readout
+
+Variables = dict[str, Any]  # "params" are trained; anything else is state, such as BatchNorm's
+
+# Names by which models are told that they are training, and the value that says so.
+SWITCHES = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A model that ends in a dense layer. Made by `from_linen`, `from_nnx` or `from_function`.
+
+    Attributes:
+        init: `(key, x)` to variables.
+        apply: `(variables, x, key)` to the outputs and the new variables, in training mode.
+        readout: `(variables, x)` to the outputs and one trial's `Readout`, in evaluation mode.
+        adopt: One trial's parameters, in the form that its user has them, to variables.
+        rowwise: Whether each row's output is a fixed function of that row alone. Then a batch may
+            be split, or padded with rows of no weight.
+        rate_scale: Multiplies the learning rate of the paper's optimiser.
+        dtype: What floating-point inputs are stored as.
+    """
+
+    init: Callable[[jax.Array, jax.Array], Variables]
+    apply: Callable[[Variables, jax.Array, jax.Array], tuple[jax.Array, Variables]]
+    readout: Callable[[Variables, jax.Array], tuple[jax.Array, Readout]]
+    adopt: Callable[[Any], Variables]
+    rowwise: bool = False
+    rate_scale: float = 1
+    dtype: Any = jnp.float32
+
+
+def switches(names: Collection[str], training: bool) -> dict[str, bool]:
+    return {name: on == training for name, on in SWITCHES.items() if name in names}
+
+
+def call_switches(function: Callable[..., Any], training: bool) -> dict[str, bool]:
+    return switches(inspect.signature(function).parameters, training)
+
+
+def last_layer(seen: dict[str, Readout], layer: str | None) -> Readout:
+    """The named one of the dense layers that a forward pass called, or else the last."""
+    if layer is None and seen:
+        return next(reversed(seen.values()))
+    if layer not in seen:
+        raise ValueError(
+            f"The model called no dense layer{f' named {layer!r}' if layer else ''}; it called "
+            f"{list(seen)}. Name one of those as layer=, or describe the model with from_function."
+        )
+    return seen[layer]
+
+
+def misfit(outputs: Any, readout: Readout) -> jax.Array:
+    """How far one trial's readout is from its outputs, where 1 is more than rounding explains."""
+    hidden, kernel, bias = readout
+    if hidden.ndim < 2 or kernel.ndim != 2 or hidden.shape[-1] != len(kernel):
+        raise ValueError(
+            f"The readout has hidden {hidden.shape} and kernel {kernel.shape}, but needs "
+            "(examples, ..., members) and (members, outputs). Transpose the kernel if need be."
+        )
+    shape = (*hidden.shape[:-1], kernel.shape[1])
+    if getattr(outputs, "shape", None) not in (shape, shape[:-1] if shape[-1] == 1 else shape):
+        raise ValueError(
+            f"The last dense layer gives shape {shape}, but the model returns "
+            f"{getattr(outputs, 'shape', type(outputs).__name__)}. Return that layer's output "
+            "alone, and do any pooling before it; or name the right layer with layer=."
+        )
+    eps = max(jnp.finfo(jnp.result_type(a, jnp.bfloat16)).eps for a in (outputs, hidden, kernel))
+    readout = jax.tree.map(lambda a: a.astype(jnp.float32), readout)
+    readout = readout._replace(hidden=readout.hidden.reshape(-1, len(kernel)))
+    scale = jax.tree.map(jnp.abs, readout).outputs().max()
+    gap = jnp.abs(readout.outputs() - outputs.reshape(-1, shape[-1])).max()
+    return gap / (max(4 * float(eps), 1e-4) * scale + 1e-30)
+
+
+MISFIT = (
+    "The last dense layer does not reproduce the model's output, so something follows it: a "
+    "softmax, a scale or a skip connection. Make the model return that layer's raw output, name "
+    "the right layer with layer=, or describe the model with from_function."
+)

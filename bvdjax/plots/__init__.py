@@ -1,0 +1,21 @@
+"""A stored run in, `Axes` out. Nothing here needs the data, JAX or an accelerator."""
+
+from bvdjax.plots.decomposition import (
+    bias_variance,
+    bias_variance_diversity,
+    history,
+    residual,
+    save_figures,
+)
+from bvdjax.plots.style import caption, panels, save
+
+__all__ = [
+    "bias_variance",
+    "bias_variance_diversity",
+    "caption",
+    "history",
+    "panels",
+    "residual",
+    "save",
+    "save_figures",
+]

@@ -1,0 +1,73 @@
+"""What a run stores to recognise its recipe, a user's own model and optimiser included."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bvdjax.estimators.losses import LOSSES
+from bvdjax.sweeps.recipe import NETWORK_SETTINGS
+from bvdjax.sweeps.store import Run, environment
+from bvdjax.training.train import SGD_SETTINGS
+from bvdjax.training.trainer import Trainer
+
+TRACERS = ("jax", "flax", "optax")  # the libraries whose versions change a traced program
+
+
+def stored_recipe(
+    trainer: Callable[[int], Trainer],
+    width: int,
+    earlier: Run | None,
+    own_model: bool,
+    own_optimizer: bool,
+) -> dict[str, Any]:
+    """The recipe as JSON, with fingerprints in place of the fields that the user's code replaces."""
+    recipe: Any = trainer(width).loop.training
+    unused = NETWORK_SETTINGS * own_model + SGD_SETTINGS * own_optimizer
+    stored = {
+        f.name: getattr(recipe, f.name) for f in dataclasses.fields(recipe) if f.name not in unused
+    }
+    stored["loss"] = getattr(recipe.loss, "name", recipe.loss)
+    stored["dataset"] = Path(recipe.dataset).name  # the digest says whether it is the same file
+    before = earlier.recipe if earlier else {}
+    width = before.get("fingerprint_width", width)
+    found = _fingerprints(trainer(width), own_model, own_optimizer)
+    if earlier and any(earlier.environments[0].get(n) != environment("").get(n) for n in TRACERS):
+        found = {name: before.get(name, value) for name, value in found.items()}  # not comparable
+    return stored | found | ({"fingerprint_width": width} if found else {})
+
+
+def _fingerprints(trainer: Trainer, own_model: bool, own_optimizer: bool) -> dict[str, str]:
+    """A hash of the program that each piece of the user's code traces to.
+
+    Code has no settings to compare, and its `repr` misses what a closure holds.
+    """
+    loop, x = trainer.loop, trainer.x[:2]
+
+    def model(key: jax.Array) -> Any:
+        variables = loop.model.init(key, x)
+        return loop.model.apply(variables, x, key), loop.model.readout(variables, x)
+
+    def optimizer(params: Any, count: jax.Array) -> Any:
+        extra = {"value": count, "grad": params, "value_fn": lambda params: count}
+        return loop.optimizer.update(params, loop.optimizer.init(params), params, **extra)
+
+    key, found = jax.random.key(0), {}
+    if own_model:
+        found["model"] = trainer.network or _hash(model, key)
+    if own_optimizer:
+        params = jax.eval_shape(loop.model.init, key, x)["params"]
+        found["optimizer"] = _hash(optimizer, params, jnp.float32(0))
+    if loop.loss.name not in LOSSES:
+        z = jnp.zeros((trainer.outputs, 1), jnp.float32)
+        found["potential"] = _hash(lambda z: loop.loss.divergence_from(z)([z]), z)
+    return found
+
+
+def _hash(function: Callable[..., Any], *arguments: Any) -> str:
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
+    return hashlib.sha256(lowered.as_text().encode()).hexdigest()[:16]

@@ -1,0 +1,137 @@
+"""A recipe is everything that decides a sweep's numbers. The presets are the paper's Table 3."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from bvdjax import checks
+from bvdjax.training.settings import Training, setting
+
+DECADES = (5, 10, 50, 100, 500, 1000, 5000)
+NETWORK_SETTINGS = ("network", "parameterization", "before", "after", "input_bias", "precision")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Training):
+    """The `Training` settings, with the data and the network that they apply to."""
+
+    dataset: str = setting("digits", "A built-in name, tfds:NAME, FILE.npz or FILE.csv.")
+    target: str = setting("", "The column of a table to predict.")
+    widths: tuple[int, ...] = setting(DECADES, "The widths to train.")
+    network: str = setting("mlp", "mlp, cnn, or cnn_pooled (padded, with a 2 x 2 max-pool).")
+    parameterization: str = setting("mean_field", "standard, mean_field or maximal_update.")
+    before: tuple[int, ...] = setting((), "Widths of the MLP's layers before the swept one.")
+    after: tuple[int, ...] = setting((), "Widths of the MLP's layers after the swept one.")
+    input_bias: bool = setting(False, "Give the MLP's first layer a bias. The paper has none.")
+    precision: str = setting(
+        "auto", "float32, bfloat16, or auto: bfloat16 to classify images where hardware has it."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            dataset=str(self.dataset),
+            widths=checks.wholes("widths", self.widths),
+            before=tuple(checks.whole("A value of before", width) for width in self.before),
+            after=tuple(checks.whole("A value of after", width) for width in self.after),
+        )
+        checks.one_of("network", self.network, ("mlp", "cnn", "cnn_pooled"))
+        kinds = "standard", "mean_field", "maximal_update"
+        checks.one_of("parameterization", self.parameterization, kinds)
+        checks.one_of("precision", self.precision, ("auto", "float32", "bfloat16"))
+        if not self.widths:
+            raise ValueError("widths is empty. Give at least one.")
+        if self.network != "mlp" and (self.before or self.after):
+            raise ValueError("before and after add layers to the MLP. Leave them out for a CNN.")
+
+
+class Preset(NamedTuple):
+    recipe: Recipe
+    about: str
+    operations: float  # of all the matrix products in training, to two digits
+
+
+def _preset(about: str, operations: float, base: dict[str, Any], *row: Any, **more: Any) -> Preset:
+    names = (
+        "subsample",
+        "corruption",
+        "decay_every",
+        "learning_rate",
+        "batch_size",
+        "warmup",
+        "epochs",
+    )
+    return Preset(Recipe(**base | dict(zip(names, row, strict=True)) | more), about, operations)
+
+
+_CIFAR = {
+    "dataset": "cifar10",
+    "network": "cnn",
+    "parameterization": "standard",
+    "widths": (8, 16, 32, 64, 128, 512, 1024, 2048, 4096),
+}
+_MNIST = {"dataset": "mnist"}
+_DEEP = {"dataset": "mnist", "parameterization": "maximal_update", "widths": DECADES[:-1]}
+_FASHION = {"dataset": "fashion_mnist"}
+_HOUSING = {"dataset": "california_housing"}
+_DIGITS = {"dataset": "digits", "widths": (2, 4, 8, 16, 32, 64, 128, 256)}
+
+# The numbers follow Table 3's columns: subsample, corruption, scheduler steps, learning rate,
+# batch size, warm-up epochs, epochs.
+# fmt: off
+PRESETS = {
+    "digits": _preset("8 x 8 digits; needs no download", 2.9e12,
+        _DIGITS, 0.5, 0.2, 5, 0.15, 600, 100, 600),
+    "cifar10": _preset("the CNN as the paper describes it", 1.3e18,
+        _CIFAR, 0.1, 0.1, 5, 0.1, 256, 100, 1000),
+    "cifar10_pooled": _preset("the same, padded and max-pooled", 4.4e17,
+        _CIFAR, 0.1, 0.1, 5, 0.1, 256, 100, 1000, network="cnn_pooled"),
+    "mnist": _preset("full batch, corrupt labels", 5.8e17,
+        _MNIST, 0.9, 0.2, 50, 1.2, 54001, 1000, 10000),
+    "mnist_corrupt_large": _preset("corrupt labels, 90% of the rows", 5.8e16,
+        _MNIST, 0.9, 0.2, 5, 0.6, 4096, 100, 1000),
+    "mnist_corrupt_low": _preset("corrupt labels, 10% of the rows", 6.4e15,
+        _MNIST, 0.1, 0.2, 5, 0.15, 512, 100, 1000),
+    "mnist_clean_large": _preset("clean labels, 90% of the rows", 1.2e16,
+        _MNIST, 0.9, 0.0, 5, 0.6, 4096, 100, 200),
+    "mnist_clean_low": _preset("clean labels, 10% of the rows", 1.3e15,
+        _MNIST, 0.1, 0.0, 5, 0.15, 512, 100, 200),
+    "mnist_standard": _preset("standard parameterization", 1.2e16,
+        _MNIST, 0.9, 0.0, 5, 0.4, 4096, 100, 200, parameterization="standard"),
+    "mnist_two_layer": _preset("two layers, the second one swept", 4.0e15,
+        _DEEP, 0.9, 0.0, 0, 0.05, 4096, 100, 500, before=(100,)),
+    "mnist_two_layer_fixed": _preset("two layers, the first one swept", 8.4e15,
+        _DEEP, 0.9, 0.0, 0, 0.05, 4096, 100, 500, after=(100,)),
+    "fashion_mnist": _preset("corrupt labels, 90% of the rows", 5.8e16,
+        _FASHION, 0.9, 0.2, 5, 0.4, 4096, 100, 1000),
+    "california_housing": _preset("regression, 90% of the rows", 4.3e14,
+        _HOUSING, 0.9, 0.0, 5, 0.15, 4096, 0, 2000),
+    "california_housing_low": _preset("regression, 1% of the rows", 3.6e12,
+        _HOUSING, 0.01, 0.0, 0, 0.04, 4096, 0, 1500),
+    "california_housing_standard": _preset("regression, standard parameterization", 2.2e14,
+        _HOUSING, 0.9, 0.0, 5, 0.0007, 2048, 0, 1000, parameterization="standard"),
+}
+# fmt: on
+
+# For data that has no preset. Without a bias, a ReLU network sees only an input's direction.
+GENERAL = Recipe(
+    widths=(2, 4, 8, 16, 32, 64, 128, 256),
+    epochs=200,
+    batch_size=256,
+    input_bias=True,
+    warmup=20,
+    decay_every=1,
+)
+
+
+def preset(name: str | None = None, **changes: Any) -> Recipe:
+    """A preset with some fields changed. With no name, the dataset picks the preset.
+
+    Example:
+        >>> preset("mnist_corrupt_low", trials=5).subsample
+        0.1
+    """
+    if name is not None:
+        checks.one_of("preset", name, PRESETS)
+        return PRESETS[name].recipe.replace(**changes)
+    dataset = str(changes.get("dataset", "digits"))
+    return (PRESETS[dataset].recipe if dataset in PRESETS else GENERAL).replace(**changes)

@@ -1,0 +1,79 @@
+"""Work in progress, saved often enough that a kill loses under a minute of it."""
+
+import shutil
+import threading
+import time
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bvdjax.files import atomic
+
+INTERVAL = 30.0  # seconds between saves
+
+
+class Checkpoints:
+    """Named pytrees in a folder, one NPZ file each. With no folder they are kept in memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self._unsaved: dict[str, Callable[[], Any]] = {}
+        self._saved_at = time.monotonic()
+        self._lock = threading.RLock()
+
+    def require(self, size: int) -> None:
+        """Fail now, rather than hours in, if `size` bytes will not fit."""
+        if self.folder is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            held = sum(file.stat().st_size for file in self.folder.glob("*.npz"))
+            if (free := shutil.disk_usage(self.folder).free) < size - held:
+                raise ValueError(
+                    f"Checkpoints need {size / 1e6:.0f} MB, but {self.folder} has {free / 1e6:.0f} "
+                    "MB free. Make room, or choose another folder."
+                )
+
+    def offer(self, trees: dict[str, Callable[[], Any]]) -> None:
+        """Note newer values, as functions that are only called if a save falls due."""
+        with self._lock:
+            self._unsaved |= trees
+            if time.monotonic() - self._saved_at >= INTERVAL:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            for name in list(self._unsaved) if self.folder else ():
+                with atomic(self._path(name)) as file:
+                    np.savez(file, allow_pickle=False, **_named(self._unsaved[name]()))
+                del self._unsaved[name]
+            self._saved_at = time.monotonic()
+
+    def load(self, name: str, *shapes: Any) -> Any:
+        """The latest value, as whichever of `shapes` has its leaves. `None` if there is none."""
+        if name in self._unsaved:
+            return self._unsaved[name]()
+        if self.folder is None or not self._path(name).exists():
+            return None
+        try:
+            with np.load(self._path(name)) as file:
+                arrays = dict(file)
+            like = next(like for like in shapes if _named(like).keys() == arrays.keys())
+            # NumPy stores bfloat16 as raw bytes, so the dtype comes from the template.
+            leaves = [arrays[path].view(leaf.dtype) for path, leaf in _named(like).items()]
+            return jax.tree.structure(like).unflatten(leaves)
+        except (zipfile.BadZipFile, EOFError, ValueError, StopIteration):
+            warnings.warn(f"{self._path(name)} is damaged, so its work is redone.", stacklevel=2)
+            return None
+
+    def _path(self, name: str) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{name}.npz"
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,0 +1,231 @@
+"""Running the loop for every trial: in chunks that fit, in stretches that can be saved."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from bvdjax.models.adapters import as_model
+from bvdjax.models.networks import Network
+from bvdjax.training import examples, hosts, placement
+from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.draws import Draws
+from bvdjax.training.evaluate import Reader
+from bvdjax.training.loop import Loop, Outcome, State
+from bvdjax.training.schedule import mean_field_rate, paper_optimizer
+from bvdjax.training.settings import Training
+
+STRETCH = 1.5  # seconds on the device between looks at the clock, the progress bar and Ctrl-C
+MASK_FROM = 0.75  # the subsample from which sharing the inputs repays the rows that it wastes
+
+
+class Trainer:
+    """All trials of one model. Building it checks the arguments, and runs nothing large."""
+
+    def __init__(
+        self,
+        model: Any,
+        x: np.ndarray,
+        y: Any,
+        training: Training,
+        *,
+        optimizer: optax.GradientTransformation | None = None,
+        weights: Any = None,
+        grid: Mapping[str, int] | None = None,
+    ) -> None:
+        # A built-in network's repr says all there is to know about it.
+        self.network = " ".join(repr(model).split()) if isinstance(model, Network) else None
+        mean_field = self.network is not None and model.parameterization == "mean_field"
+        model = as_model(model)
+        loss, self.x = examples.network_loss(training.loss), x
+        self._sample = x[:2].astype(model.dtype) if x.dtype.kind == "f" else x[:2]
+        variables = jax.eval_shape(model.init, jax.random.key(0), self._sample)
+        self.tokens, _, self.outputs = examples.output_shape(model, variables, x)
+        y, weights = examples.targets(y, weights, loss, len(x), self.tokens, self.outputs)
+        y = y if y.dtype.kind == "i" else y.astype(np.float32)
+        if training.learning_rate is None:
+            rate = mean_field_rate(x, y, loss.name) if mean_field else 0.01
+            training = training.replace(learning_rate=rate)
+        self.draws = Draws(training, y, weights.astype(np.float32), self.outputs, grid)
+
+        size = self.draws.size
+        full_batch = training.batch_size >= size
+        self.masked = full_batch and model.rowwise and training.subsample >= MASK_FROM
+        if optimizer is None:
+            steps = math.ceil(size / training.batch_size)
+            optimizer = paper_optimizer(training, steps, model.rate_scale)
+        elif not isinstance(optimizer, optax.GradientTransformation):
+            raise ValueError("optimizer must be an optax optimiser, such as optax.adam(1e-3).")
+        rows = len(x) if self.masked else min(size, training.batch_size)
+        optimizer = optax.with_extra_args_support(optimizer)
+        self.loop = Loop(model, loss, optimizer, training, full_batch, rows)
+
+        self._start = jax.jit(self.loop.start)
+        self._state = self._start.eval_shape(self.draws.key("init", 0), self._sample)
+        self._subset = self.draws.subset(0, self.masked)
+        self.cost = placement.cost(model, variables, self._sample)
+        self.mine = hosts.my_trials(self.draws.trials)
+        self.layout = placement.layout(
+            self.cost,
+            state=placement.nbytes((self._state, self._subset)),
+            data=x.size * self._sample.itemsize,
+            rows=rows,
+            trials=len(self.mine),
+            rowwise=model.rowwise,
+            masked=self.masked,
+        )
+        self.outcome_bytes = placement.nbytes(self._state.outcome) * self.draws.trials
+        placement.require_host_memory(self.outcome_bytes)
+        self._compiled: dict[placement.Layout, Any] = {}
+        self._compiling, self._pass_seconds = threading.Lock(), math.inf
+
+    @functools.cached_property
+    def _first_state(self) -> State:
+        return jax.device_get(self._start(self.draws.key("init", 0), self._sample))
+
+    def _initial(self, trial: int) -> State:
+        if self.draws.index("init", trial) == 0:
+            return self._first_state
+        return jax.device_get(self._start(self.draws.key("init", trial), self._sample))
+
+    def lowered(self, platform: str | None = None) -> Any:
+        """The program that advances one chunk of trials on every local device."""
+        loop = dataclasses.replace(self.loop, piece=self.layout.piece)
+        chunk = self.layout.chunk * jax.local_device_count()
+        state, subset = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((chunk, *a.shape), a.dtype), (self._state, self._subset)
+        )
+        x = jax.ShapeDtypeStruct(self.x.shape, self._sample.dtype)
+        advance = placement.over_devices(jax.vmap(loop.advance, (0, 0, None, None)), 2, 2)
+        traced = advance.trace(state, subset, x, np.zeros(2, np.int32))
+        return traced.lower(lowering_platforms=platform and (platform,))
+
+    def compile(self) -> Any:
+        """Safe to call ahead of time, from another thread."""
+        with self._compiling:
+            if self.layout not in self._compiled:
+                self._compiled[self.layout] = self.lowered().compile()
+            return self._compiled[self.layout]
+
+    def check_model(self) -> None:
+        first, last = self._first_state.variables, self.draws.trials - 1
+        if not self.network:
+            Reader(self.loop.model, jax.tree.map(lambda a: a[None], first), self.x[:8]).whole()
+        if self.draws.index("init", last) and jax.tree.all(
+            jax.tree.map(np.array_equal, first, self._initial(last).variables)
+        ):
+            raise ValueError(
+                "The trials should start apart, but the model's init ignores its key. For NNX, "
+                "pass from_nnx a function from nnx.Rngs to the module."
+            )
+
+    def run(self, checkpoints: Checkpoints, report: Callable[[float], Any]) -> Outcome:
+        """Train what is left of every trial. `report` hears the share that is done."""
+        self.check_model()
+        in_flight = self.layout.chunk * jax.local_device_count() * self.layout.threads
+        in_flight = min(in_flight, len(self.mine)) + 1
+        checkpoints.require(self.outcome_bytes + in_flight * placement.nbytes(self._state))
+        outcomes: dict[int, Outcome] = {}
+        while len(outcomes) < len(self.mine):
+            try:
+                self._run_chunks(outcomes, checkpoints, report)
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                if not placement.out_of_memory(error):
+                    raise
+                if (smaller := self.layout.halved(self.loop.model.rowwise)) is None:
+                    raise ValueError(
+                        "One trial does not fit in the device's memory. Use a narrower network or "
+                        "a smaller batch_size."
+                    ) from error
+                self.layout = smaller
+        return hosts.pooled([outcomes[trial] for trial in self.mine], self.draws.trials)
+
+    def _run_chunks(
+        self, outcomes: dict[int, Outcome], checkpoints: Checkpoints, report: Callable[[float], Any]
+    ) -> None:
+        count = np.zeros((), np.int32)
+        shapes = {"passes": count, "state": self._state}, {"outcome": self._state.outcome}
+        passes, resumed = dict.fromkeys(self.mine, 0), {}
+        for trial in self.mine:
+            saved = {"outcome": outcomes[trial]} if trial in outcomes else None
+            saved = saved or checkpoints.load(f"trial-{trial}", *shapes) or {}
+            if "outcome" in saved:
+                outcomes[trial], passes[trial] = saved["outcome"], self.loop.passes
+            elif saved:
+                resumed[trial], passes[trial] = saved["state"], int(saved["passes"])
+
+        def report_all() -> None:
+            report(sum(passes.values()) / (len(passes) * self.loop.passes))
+
+        report_all()
+        size, chunks = self.layout.chunk * jax.local_device_count(), []
+        waiting = sorted(set(self.mine) - set(outcomes), key=lambda t: (-passes[t], t))
+        for _, group in itertools.groupby(waiting, passes.get):
+            trials = list(group)
+            chunks += [trials[i : i + size] for i in range(0, len(trials), size)]
+        if not chunks:
+            return
+        advance, stop = self.compile(), threading.Event()
+        by_trial, everywhere = placement.shardings()
+        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), everywhere)
+
+        def run_chunk(trials: list[int]) -> None:
+            done = passes[trials[0]]
+            parts = [
+                (resumed.pop(t, None) or self._initial(t), self.draws.subset(t, self.masked))
+                for t in trials
+            ]
+            parts += parts[-1:] * (size - len(trials))  # copies fill the chunk, and are dropped
+            state, subset = jax.device_put(jax.tree.map(lambda *a: np.stack(a), *parts), by_trial)
+            del parts
+            while done < self.loop.passes and not stop.is_set():
+                end, began = self._next_stop(done), time.monotonic()
+                span = np.array([done, end], np.int32)
+                state = jax.block_until_ready(advance(state, subset, x, span))
+                self._pass_seconds, done = (time.monotonic() - began) / (end - done), end
+                saved: dict[int, Callable[[], Any]] = {}
+                if done == self.loop.passes:
+                    outcomes.update({t: _row(state.outcome, i) for i, t in enumerate(trials)})
+                    saved = {t: functools.partial(dict, outcome=outcomes[t]) for t in trials}
+                else:
+                    saved = {
+                        t: functools.partial(_saved, state, i, done) for i, t in enumerate(trials)
+                    }
+                checkpoints.offer({f"trial-{t}": value for t, value in saved.items()})
+                passes.update(dict.fromkeys(trials, done))
+                report_all()
+
+        def guarded(trials: list[int]) -> None:
+            try:
+                if not stop.is_set():
+                    run_chunk(trials)
+            except BaseException:
+                stop.set()
+                raise
+
+        with ThreadPoolExecutor(self.layout.threads) as pool:
+            try:
+                list(pool.map(guarded, chunks))
+            finally:
+                stop.set()
+
+    def _next_stop(self, done: int) -> int:
+        end = done + max(1, int(STRETCH / max(self._pass_seconds, 1e-6)))
+        return min(end, self.loop.passes, *(e for e in self.loop.training.record if e > done))
+
+
+def _row(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda a: np.asarray(a)[index].copy(), tree)
+
+
+def _saved(state: State, index: int, passes: int) -> dict[str, Any]:
+    return {"passes": np.int32(passes), "state": _row(state, index)}
