@@ -8,17 +8,11 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 from bvdjax.estimators.decompose import decompose
-from bvdjax.random_features import coefficients, draw_readout, limit, simulate
+from bvdjax.random_features import Terms, coefficients, draw_readout, limit, simulate
 from bvdjax.random_features.model import Inputs, fit
 
 TINY = {"inputs": 8, "repeats": 2}
 sizes = st.integers(1, 12)
-
-
-def flat(terms):
-    """Every term by name, both splits together."""
-    named = terms._asdict()
-    return named.pop("variances") | named
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -59,8 +53,8 @@ def test_fit_at_finite_time_is_gradient_flow(shape, penalty):
 )
 def test_simulation_meets_the_limit(activation, psi1, psi2, ridge, surrogate):
     setting = (activation, psi1, psi2, ridge, 2.0, 0.5, [1, 2, np.inf])
-    mean, error = map(flat, simulate(*setting, inputs=80, repeats=10, surrogate=surrogate))
-    for name, exact in flat(limit(*setting)).items():
+    mean, error = map(Terms.by_name, simulate(*setting, inputs=80, repeats=10, surrogate=surrogate))
+    for name, exact in limit(*setting).by_name().items():
         # The finite-size gap falls as 1/D: at D = 200 it is at most 5.5%, or 0.011 if small.
         gap = np.maximum(0.08 * exact, 0.02)
         assert (abs(mean[name] - exact) < gap + 3 * error[name]).all(), name
@@ -76,8 +70,8 @@ def test_standard_errors_match_the_scatter_between_seeds():
 def test_a_setting_does_not_depend_on_its_neighbours():
     together = simulate("tanh", [[1], [2]], 3, [0.1, np.inf], noise=[[[0]], [[2]]], **TINY).mean
     alone = simulate("tanh", 2, 3, 0.1, noise=2, **TINY).mean
-    for name, value in flat(alone).items():
-        assert_allclose(flat(together)[name][1, 1, 0], value, rtol=1e-9, err_msg=name)
+    for name, value in alone.by_name().items():
+        assert_allclose(together.by_name()[name][1, 1, 0], value, rtol=1e-9, err_msg=name)
     assert_allclose(together.objective[..., 1], together.train_error[..., 1])
 
 

@@ -52,9 +52,9 @@ class Inputs:
                 f"inputs has {len(self.rows)} rows, too few for {samples} samples and {examples} "
                 "test examples. Pass more rows, or ask for fewer."
             )
-        test, pool = np.split(rng.permutation(len(self.rows)), [examples])
+        held_out, pool = np.split(rng.permutation(len(self.rows)), [examples])
         chosen = np.stack([rng.choice(pool, samples, replace=False) for _ in range(sets)])
-        return self.rows[chosen], self.rows[test]
+        return self.rows[chosen], self.rows[held_out]
 
     def teacher(self, rng: np.random.Generator) -> np.ndarray:
         """A random direction of norm 1."""

@@ -71,12 +71,12 @@ def simulate(
     responses = np.empty((repeats, 2, len(Response._fields), *widths.shape))
     for width, samples in set(zip(widths.flat, sizes.flat)):
         here = (widths == width) & (sizes == samples)
-        penalty = ridge[here] * width / source.dimension
+        fits, which = np.unique([ridge[here], time[here]], axis=1, return_inverse=True)
+        penalty = fits[0] * width / source.dimension
         for repeat in range(repeats):
             rng = np.random.default_rng([seed, width, samples, repeat])
-            responses[repeat][:, :, here] = _grid(
-                rng, source, features, width, samples, penalty, time[here], grid, examples
-            )
+            found = _grid(rng, source, features, width, samples, penalty, fits[1], grid, examples)
+            responses[repeat][:, :, here] = found[:, :, which]
     runs = [combine(Response(*f), Response(*e), *levels) for f, e in responses]
     return Simulation(
         mean=_across(runs, lambda values: np.mean(values, axis=0)),

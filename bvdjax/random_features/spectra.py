@@ -58,11 +58,16 @@ class Spectrum:
         checks.finite("x", x)
         u, q, d, p, n = self._polynomials()
         constant, slope = p * n, self.psi2 / self.sigma.eta * u * q**2
+        degree, above = max(constant.degree(), slope.degree()), x[x > 0][:, None]
+        fixed, varying = (np.pad(a.coef, (0, degree - a.degree())) for a in (constant, slope))
+        powers = fixed + above * varying
+        # Each x has its own polynomial in u, whose roots are a companion matrix's eigenvalues.
+        companion = np.tile(np.eye(degree, k=-1), (len(above), 1, 1))
+        companion[:, :, -1] = -powers[:, :-1] / powers[:, -1:]
+        roots = np.linalg.eigvals(companion)
+        roots = np.where(roots.imag > 1e-9 * abs(roots), roots, 0)  # leaves one at most
         density = np.zeros(x.shape)
-        for index, value in np.ndenumerate(x):
-            roots = (constant + max(float(value), 0.0) * slope).roots()
-            for root in roots[(roots.imag > 1e-9 * abs(roots)) & (value > 0)]:  # one at most
-                density[index] = (d(root) / q(root)).imag / (np.pi * self.psi1 * value)
+        density[x > 0] = np.sum((d(roots) / q(roots)).imag / (np.pi * self.psi1 * above), axis=1)
         return density[()]
 
     def _polynomials(self) -> tuple[Polynomial, ...]:

@@ -33,6 +33,10 @@ class Terms(NamedTuple):
     var_noise: Any
     variances: dict[str, Any]
 
+    def by_name(self) -> dict[str, Any]:
+        """All of the above in one flat dict, as a table's columns."""
+        return dict(zip(self._fields, self[:-1])) | self.variances
+
 
 class Response(NamedTuple):
     """One student's errors when its labels are a unit teacher alone, or unit noise alone.

@@ -1,0 +1,9 @@
+from .activations import coefficients as coefficients
+from .networks import teacher_student as teacher_student
+from .simulation import draw_readout as draw_readout
+from .simulation import simulate as simulate
+from .spectra import eigenvalues as eigenvalues
+from .spectra import spectrum as spectrum
+from .terms import Terms as Terms
+from .theory import best_ridge as best_ridge
+from .theory import limit as limit

@@ -1,0 +1,169 @@
+"""The two experiments: which points they measure, and storing each as it is done."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.contrib.concurrent import thread_map
+
+from bvdjax import devices
+from bvdjax.data.load import load_dataset
+from bvdjax.estimators.decompose import decompose
+from bvdjax.random_features.networks import teacher_student
+from bvdjax.random_features.recipes import SampleSweep, WidthSweep
+from bvdjax.random_features.simulation import draw_readout, simulate
+from bvdjax.random_features.spectra import eigenvalues
+from bvdjax.random_features.terms import Terms
+from bvdjax.sweeps.store import Run, RunFolder, load_run
+
+Rows = list[dict[str, Any]]
+
+# The activation and weight decay of each curve of student networks.
+NETWORKS = {"tanh": ("tanh", 0.0), "tanh regularised": ("tanh", 0.05), "relu": ("relu", 0.0)}
+
+
+def sweep_widths(recipe: WidthSweep, out: str | Path) -> Run:
+    """Run or resume the double-descent experiment. In its tables, `size` is P."""
+    study = _Study(recipe, out, "random_features")
+    study.fill("results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
+    study.fill("members", "gaussian", recipe.sizes, functools.partial(_members, recipe))
+    return load_run(out)
+
+
+def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = None) -> Run:
+    """Run or resume the triple-descent experiment. In its tables, `size` is N."""
+    study = _Study(recipe, out, "triple_descent")
+    study.fill("results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
+    sizes = sorted({round(recipe.dimension * recipe.psi1**power) for power in (0, 0.5, 1)})
+    for activation in "abs", "tanh", "linear":
+        study.fill("spectra", activation, sizes, functools.partial(_histogram, recipe, activation))
+    for name, student in NETWORKS.items():
+        measure = functools.partial(_networks, recipe, None, *student)
+        study.fill("networks", name, recipe.network_sizes, measure)
+
+    features, networks = (
+        ("results", "mnist", recipe.sizes[::2]),
+        ("networks", "mnist", recipe.network_sizes),
+    )
+    if study.missing(*features) or study.missing(*networks):
+        try:
+            images = load_dataset("mnist", data_dir=data_dir).x_train
+        except ValueError as error:
+            again = "Then run this again, with --data_dir if need be, to add it."
+            warnings.warn(f"The MNIST figure is left out. {error} {again}", stacklevel=2)
+        else:
+            side = math.isqrt(recipe.dimension)
+            small = np.asarray(jax.image.resize(images, (len(images), side, side, 1), "linear"))
+            study.fill(*features, functools.partial(_curves, recipe, small))
+            study.fill(*networks, functools.partial(_networks, recipe, small, "relu", 0.0))
+    return load_run(out)
+
+
+class _Study:
+    """A run whose tables are keyed by `series` and `size`, and within those by `curve`."""
+
+    def __init__(self, recipe: WidthSweep | SampleSweep, out: str | Path, kind: str) -> None:
+        stored, device = dataclasses.asdict(recipe), devices.describe()
+        self.folder = RunFolder(out, kind=kind, name=kind, recipe=stored, device=device)
+
+    def missing(self, table: str, series: str, sizes: list[int]) -> list[int]:
+        return [size for size in sizes if not self.folder.has(table, series=series, size=size)]
+
+    def fill(
+        self, table: str, series: str, sizes: list[int], measure: Callable[[int], Rows]
+    ) -> None:
+        def store(size: int) -> None:
+            rows = [{"series": series, "size": size, **row} for row in measure(size)]
+            self.folder.put(rows, ("series", "size", "curve"), table)
+
+        # Networks spend most of their time compiling, on one core. Matrix algebra uses them all.
+        workers = min(devices.cores(), 4) if table == "networks" else 1
+        todo, label = self.missing(table, series, sizes), f"{table}: {series}"
+        thread_map(store, todo, max_workers=workers, desc=label, leave=False, disable=None)
+
+
+def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: int) -> Rows:
+    """Every curve's terms at one size, from one simulation so that they share its draws."""
+    curves = recipe.curves(size / recipe.dimension)
+    settings = [{"time": np.inf} | curve for curve in curves.values()]
+    arguments: dict[str, Any] = {name: [s[name] for s in settings] for name in settings[0]}
+    found = simulate(
+        recipe.activation,
+        **arguments,
+        inputs=recipe.dimension if images is None else images,
+        grid=(3, 3, 8) if isinstance(recipe, WidthSweep) else (2, 2, 16),
+        repeats=recipe.repeats,
+        seed=recipe.seed,
+    )
+    means, errors = map(Terms.by_name, found)
+    return [
+        {"curve": curve, **_columns({name: (means[name][i], errors[name][i]) for name in means})}
+        for i, curve in enumerate(curves)
+    ]
+
+
+def _members(recipe: WidthSweep, size: int) -> Rows:
+    """Theorem 1's terms with each feature as a member, averaged over draws of the features."""
+    setting = recipe.activation, size / recipe.dimension, recipe.psi2, recipe.ridge, 1, recipe.noise
+    seeds = np.random.SeedSequence(recipe.seed).generate_state(max(2, recipe.repeats // 2)).tolist()
+    draws = (draw_readout(*setting, inputs=recipe.dimension, trials=8, seed=s) for s in seeds)
+    found = [decompose(*draw, loss="squared_error", unbiased=True) for draw in draws]
+    names = "risk", "bias", "variance", "diversity", "ensemble_bias", "ensemble_variance"
+    terms = {name: _mean([getattr(result, name) for result in found]) for name in names}
+    return [{"curve": "K = 1", **_columns(terms)}]
+
+
+def _histogram(recipe: SampleSweep, activation: str, size: int) -> Rows:
+    """The number of eigenvalues in each eighth of a decade. `curve` numbers the bins."""
+    psi2, dimension = size / recipe.dimension, recipe.dimension
+    parts = eigenvalues(activation, recipe.psi1, psi2, inputs=dimension, seed=recipe.seed)
+    linear, nonlinear = (np.floor(8 * np.log10(part)).astype(int).tolist() for part in parts)
+    return [
+        {"curve": k, "low": 10 ** (k / 8), "high": 10 ** ((k + 1) / 8)}
+        | {"linear": linear.count(k), "nonlinear": nonlinear.count(k)}
+        for k in {*linear, *nonlinear}
+    ]
+
+
+def _networks(
+    recipe: SampleSweep, images: np.ndarray | None, activation: str, decay: float, size: int
+) -> Rows:
+    """The students' errors. `curve` is the step."""
+    found = teacher_student(
+        activation,
+        samples=size,
+        width=recipe.width,
+        depth=recipe.depth,
+        noise=recipe.network_noise,
+        weight_decay=decay,
+        steps=(steps := recipe.steps[-1:] if decay else recipe.steps),
+        inputs=recipe.dimension if images is None else images,
+        repeats=min(max(20 * recipe.dimension // size, 1), 8),  # small sets scatter, and are cheap
+        seed=recipe.seed,
+    )
+    return [
+        {"curve": step, "parameters": found.parameters}
+        | _columns({"test_error": _mean(single), "ensemble_error": _mean(ensemble)})
+        for step, single, ensemble in zip(steps, found.test_error.T, found.ensemble_error.T)
+    ]
+
+
+def _mean(values: Any) -> tuple[float, float]:
+    """The mean and its standard error."""
+    count = len(values)
+    return np.mean(values), np.std(values, ddof=1) / count**0.5 if count > 1 else np.nan
+
+
+def _columns(terms: dict[str, tuple[float, float]]) -> dict[str, float]:
+    """Each term and its standard error, to more digits than the simulation resolves."""
+    return {
+        name + suffix: float(f"{value:.5g}")
+        for name, pair in terms.items()
+        for suffix, value in zip(("", "_se"), pair)
+    }

@@ -1,0 +1,138 @@
+"""The teacher-student networks, and a tiny run and resume of each experiment."""
+
+import functools
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from bvdjax.cli import random_features, triple_descent
+from bvdjax.plots import style
+from bvdjax.random_features import limit, networks, studies, teacher_student
+from bvdjax.sweeps.store import load_run
+
+
+@pytest.fixture(autouse=True)
+def png_only(monkeypatch):
+    monkeypatch.setattr(style, "save", functools.partial(style.save, formats=["png"]))
+
+
+def figures(folder):
+    return {path.stem for path in folder.glob("*.png")}
+
+
+def test_students_follow_momentum_descent_written_out_by_hand(monkeypatch):
+    seen, train = {}, networks.train
+
+    def spy(model, x, y, **settings):
+        seen.update(x=x, y=y, trials=train(model, x, y, **settings | {"record": (0, 5, 20)}))
+        return seen["trials"]
+
+    monkeypatch.setattr(networks, "train", spy)
+    found = teacher_student(
+        samples=150, width=3, inputs=6, noise=0, weight_decay=0.05, members=2, steps=(5, 20)
+    )
+    x, y, trials = seen.values()
+    assert_allclose(np.sum(x**2, axis=1), 6, rtol=1e-5)
+
+    start = [np.asarray(a[1], float) for layer in trials._at(0)["params"] for a in layer]
+    assert 0.7 < abs(start[0]).max() * 6**0.5 <= 1
+    weights, velocity = start, [0] * 4
+    for _ in range(20):
+        w, b, a, c = weights
+        hidden = np.tanh(x @ w + b)
+        outer = 2 * (hidden @ a + c - y) / len(x)
+        inner = outer @ a.T * (1 - hidden**2)
+        gradient = x.T @ inner, inner.sum(0), hidden.T @ outer, outer.sum(0)
+        velocity = [0.9 * v + g + 0.05 * p for v, g, p in zip(velocity, gradient, weights)]
+        weights = [p - 0.01 * v for p, v in zip(weights, velocity)]
+    trained = [a[1] for layer in trials.variables["params"] for a in layer]
+    for ours, by_hand in zip(trained, weights):
+        assert_allclose(ours, by_hand, atol=1e-5)
+    assert (found.test_error.shape, found.parameters) == ((1, 2), 6 * 3 + 3)
+    assert (found.ensemble_error < found.test_error).all()
+
+
+def test_at_n_equal_p_the_peak_forms_late_and_ensembling_cuts_it():
+    found = teacher_student(samples=260, width=10, inputs=25, steps=(37, 1000), repeats=2)
+    (early, late), ensemble = found.test_error.mean(0), found.ensemble_error.mean(0)[1]
+    assert found.parameters == 260
+    assert late > 5 * early
+    assert ensemble < 0.7 * late
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [({"steps": (9, 3)}, "rising"), ({"members": 1}, "members is 1"), ({"noise": -1}, "noise is")],
+)
+def test_bad_networks(bad, message):
+    with pytest.raises(ValueError, match=message):
+        teacher_student(samples=5, **bad)
+
+
+def test_random_features_runs_and_resumes(tmp_path, monkeypatch, capsys):
+    flags = ["--dimension=8", "--psi2=2", "--points=2", "--repeats=4", f"--out={tmp_path}"]
+    random_features.main(flags)
+    assert figures(tmp_path) == {"variances", "ensembles", "diversity"}
+    whole = load_run(tmp_path).to_pandas()
+    row = whole.set_index(["size", "curve"]).loc[2, "K = 2"]
+    assert_allclose(row.test_error, limit("relu", 2 / 8, 2, 1e-4, 1, 1, 2).test_error, rtol=0.3)
+
+    whole[whole["size"] == 2].to_csv(tmp_path / "results.csv", index=False)
+    monkeypatch.setattr(studies, "draw_readout", None)  # its table is complete
+    studies.sweep_widths(studies.WidthSweep(**load_run(tmp_path).recipe), tmp_path)
+    pd.testing.assert_frame_equal(load_run(tmp_path).to_pandas(), whole)
+
+    with pytest.raises(SystemExit):
+        random_features.main([*flags, "--noise=2"])
+    assert "noise is 1.0 there and 2.0 here" in capsys.readouterr().err
+
+
+def test_triple_descent_runs_without_mnist_and_adds_it_later(tmp_path, monkeypatch):
+    def untrained(activation, *, samples, steps, repeats, **_):  # training is tested above
+        errors = np.arange(1.0, 1 + repeats * len(steps)).reshape(repeats, -1)
+        return networks.Snapshots(errors, errors / 2, parameters=20)
+
+    monkeypatch.setattr(studies, "teacher_student", untrained)
+    settings = {"dimension": 4, "psi1": 2.0, "points": 2, "repeats": 2, "network_points": 2}
+    with pytest.warns(UserWarning, match="MNIST figure is left out.*train-images.*--data_dir"):
+        before = studies.sweep_samples(studies.SampleSweep(**settings), tmp_path, str(tmp_path))
+    assert set(before.to_pandas().series) == {"gaussian"}
+
+    images = types.SimpleNamespace(x_train=np.random.default_rng(0).random((700, 28, 28, 1)))
+    monkeypatch.setattr(studies, "load_dataset", lambda *_, **__: images)
+    monkeypatch.setattr(studies, "eigenvalues", None)  # its table is complete
+    triple_descent.main([f"--{k}={v}" for k, v in (settings | {"out": tmp_path}).items()])
+    views = {"samplewise", "phase_space", "remedies", "spectra", "dynamics", "mnist"}
+    assert figures(tmp_path) == views
+    after = load_run(tmp_path).to_pandas()
+    assert set(after.series) == {"gaussian", "mnist"}
+    pd.testing.assert_frame_equal(after[after.series == "gaussian"], before.to_pandas())
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "message"),
+    [
+        (random_features, "--activation=gelu", "Unknown activation"),
+        (random_features, "--ridge=0", "ridge is 0"),
+        (triple_descent, "--dimension=50", "Give a square"),
+        (triple_descent, "--steps=9,3", "rising order"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_stored(command, flag, message, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        command.main([flag, f"--out={tmp_path}"])
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "experiments.triple_descent", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert "--data_dir" in done.stdout
+    assert " jax\n" not in done.stderr
