@@ -91,7 +91,8 @@ def measure(problem: Problem, loss: Loss) -> dict[str, Margins]:
     kind = "cpu" if places[0].platform == "cpu" else "accelerator"
     sharing = devices.cores() if kind == "cpu" else 1
     workers = max(sharing, len(places))
-    stored = members if isinstance(problem.predictions, Readout) else members * outputs
+    # An array's block is transposed, which is only quick while it fits the cache.
+    stored = members if isinstance(problem.predictions, Readout) else 4 * members * outputs
     if problem.grouping is not None:
         stored += (len(problem.grouping) + members // trials) * outputs
     size = min(

@@ -9,6 +9,7 @@ loop over examples, which is about three times faster when there are few outputs
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -63,12 +64,13 @@ class Loss:
         weights = jnp.expand_dims(weights, [a for a in range(z.ndim) if a != axis])
         return (z * weights).sum(axis, keepdims=True)
 
-    def origins(self, z: jax.Array) -> tuple[jax.Array | int, jax.Array | int]:
-        """What to take from `z[member, output, trial, example]` and from the targets.
+    def origin(self, first: jax.Array) -> Any:
+        """What to take from the targets. `first` is one prediction, `[output, 1, example]`."""
+        return 0
 
-        The shifts change no term, but keep a large common offset from eating the digits.
-        """
-        return 0, 0
+    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
+        """`z` shifted so that no term changes, but a large offset cannot eat the digits."""
+        return z - self.origin(first)
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """`y` as `[example, output]`. Its values are checked too, unless it is traced."""
@@ -96,9 +98,8 @@ class SquaredError(Loss):
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
         return y
 
-    def origins(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        first = lax.stop_gradient(z[0, :, :1])
-        return first, first
+    def origin(self, first: jax.Array) -> jax.Array:
+        return lax.stop_gradient(first)
 
 
 class CrossEntropy(Loss):
@@ -109,12 +110,16 @@ class CrossEntropy(Loss):
     @staticmethod
     def _log_softmax(z: Slabs) -> tuple[Slabs, jax.Array]:
         """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
-        top = lax.stop_gradient(functools.reduce(jnp.maximum, (part.max(0) for part in z)))
-        shifted = [part - top for part in z]
-        # The largest class adds exactly 1 to the sum. Leaving it out keeps the rest's digits.
-        is_top = [(part == top).astype(top.dtype) for part in z]
-        rest = _sum(jnp.exp(part) - one for part, one in zip(shifted, is_top))
-        return shifted, jnp.log1p(rest + (_sum(is_top) - 1))
+        # The largest class adds exactly 1 to the sum. Leaving it out keeps the others' digits.
+        if len(z) > 1:
+            top, others = z[0][0], []
+            for part in z[1:]:
+                others.append(jnp.minimum(top, part))
+                top = jnp.maximum(top, part[0])
+            return [part - top for part in z], jnp.log1p(_sum(jnp.exp(o - top) for o in others))
+        shifted = z[0] - lax.stop_gradient(z[0].max(0))
+        is_top = (shifted == 0).astype(shifted.dtype)
+        return [shifted], jnp.log1p((jnp.exp(shifted) - is_top).sum(0) + (is_top.sum(0) - 1))
 
     def _kl(self, p: jax.Array, entropy: jax.Array, z: Slabs) -> jax.Array:
         shifted, log_sum = self._log_softmax(z)
@@ -141,8 +146,8 @@ class CrossEntropy(Loss):
             y = jax.nn.one_hot(y[0], len(near), dtype=near.dtype, axis=0)
         return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
 
-    def origins(self, z: jax.Array) -> tuple[jax.Array, int]:
-        return lax.stop_gradient(z.max(1, keepdims=True)), 0
+    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
+        return z - lax.stop_gradient(functools.reduce(jnp.maximum, (p.max(0) for p in slabs(z))))
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""
@@ -180,9 +185,10 @@ class Poisson(Loss):
     def _from(rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
         def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
             step = z - log_rate
-            near = (rate > 0) & (step < 1)  # where exp(z) - rate would cancel
-            rise = jnp.where(near, rate * jnp.expm1(jnp.minimum(step, 1)), jnp.exp(z) - rate)
-            return rise - rate * step
+            near = (rate > 0) & (jnp.abs(step) < 0.1)  # where the difference would cancel
+            small = jnp.where(near, step, 0)
+            series = sum(small**k / math.factorial(k) for k in range(11, 1, -1))
+            return jnp.where(near, rate * series, jnp.exp(z) - rate * (1 + step))
 
         return _sum(map(one, _like(rate, z), _like(log_rate, z), z))
 

@@ -107,26 +107,36 @@ def margins(problem: Problem, loss: Loss, dtype: Any, room: int) -> dict[str, Ma
 
 
 def _from_array(z: jax.Array, shares: jax.Array, loss: Loss, dtype: Any) -> _Members:
-    z = z.astype(dtype).transpose(1, 3, 0, 2)
-    shift, origin = loss.origins(z)
-    z = z - shift
-    combiner = loss.mean(z, 0, shares)[0]
-    return _Members(z, lambda one: (slabs(one), loss.mean(one, 1)), combiner, origin)
+    z = z.transpose(1, 3, 0, 2)
+    first, trials = z[0, :, :1].astype(dtype), z.shape[2]
 
+    def expand(part: jax.Array) -> tuple[Slabs, jax.Array]:
+        one = loss.centred(part.astype(dtype), first)
+        if isinstance(loss, ZeroOne):
+            return [one], loss.mean(one, 1)
+        # As a product, since XLA's CPU sum along a middle axis is several times slower.
+        return slabs(one), einsum("ct,ctn->cn", jnp.ones(one.shape[:2], dtype), one)[
+            :, None
+        ] / trials
 
-def _centred(readout: Readout, loss: Loss, dtype: Any) -> tuple[Any, jax.Array | int]:
-    """The bias as `[output, trial, 1]` less its origin, and the targets' origin."""
-    if readout.bias is None:
-        return None, 0
-    bias = readout.bias.astype(dtype).T[..., None]
-    shift, origin = loss.origins(bias[None])
-    return (bias[None] - shift)[0], origin
+    @jax.checkpoint
+    def add(total: jax.Array, member: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total + member[0] * loss.centred(member[1].astype(dtype), first), None
+
+    if isinstance(loss, ZeroOne):
+        combiner = loss.mean(z.astype(dtype), 0, shares)[0]
+    else:  # a member at a time, since a centred copy of them all would leave the cache
+        combiner = lax.scan(add, jnp.zeros(z.shape[1:], dtype), (shares, z))[0]
+    return _Members(z, expand, combiner, loss.origin(first))
 
 
 def _from_readout(readout: Readout, shares: jax.Array, loss: Loss, dtype: Any) -> _Members:
     trials, count, _ = readout.kernel.shape
     kernel = readout.kernel.astype(dtype) * count
-    bias, origin = _centred(readout, loss, dtype)
+    bias, origin = None, 0
+    if readout.bias is not None:
+        bias = readout.bias.astype(dtype).T[..., None]
+        bias, origin = loss.centred(bias, bias[:, :1]), loss.origin(bias[:, :1])
 
     def expand(part: tuple[jax.Array, jax.Array]) -> tuple[Slabs, jax.Array]:
         hidden, kernel = part[0].astype(dtype), part[1]

@@ -80,10 +80,9 @@ def _subsets(count: int) -> list[tuple[int, ...]]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool) -> Any:
-    z = problem.predictions.astype(np.float64).transpose(1, 3, 0, 2)
-    shift, origin = loss.origins(z)
-    z = (z - shift)[0]  # [output, cell, example]
-    error = loss.error_from(problem.targets.T[:, None] - origin)
+    z = problem.predictions[:, 0].astype(np.float64).transpose(2, 0, 1)  # [output, cell, example]
+    error = loss.error_from(problem.targets.T[:, None] - loss.origin(z[:, :1]))
+    z = loss.centred(z, z[:, :1])
 
     def mean(table: jax.Array) -> jax.Array:
         return (table @ problem.example_weights).mean() / problem.example_weights.sum()

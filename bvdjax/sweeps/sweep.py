@@ -127,7 +127,7 @@ class _Sweep:
         self.x = examples.inputs(self.data.x_train)
         self.trainer = functools.cache(self._trainer)
         self.own = self.model is not None, self.optimizer is not None
-        if self.model is not None and hasattr(self.model, "init"):
+        if hasattr(self.model, "init") and not isinstance(self.model, type):
             raise ValueError("model must be a function of the width: lambda width: Net(width).")
 
     def _trainer(self, width: int) -> Trainer:

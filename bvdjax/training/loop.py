@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from bvdjax import devices
 from bvdjax.estimators.losses import Loss
 from bvdjax.models.model import Model, Variables
+from bvdjax.training.cpu_convolutions import channels_last
 from bvdjax.training.schedule import shuffled
 from bvdjax.training.settings import Training
 
@@ -144,6 +146,8 @@ class Loop:
             return (errors * weights).sum(), variables
 
         params, gradient = state.variables["params"], jax.value_and_grad(objective, has_aux=True)
+        if devices.on_cpu() and not self.model.rowwise:
+            gradient = channels_last(gradient)
         if len(batch.rows) <= self.piece:
             (loss, variables), grads = gradient(params, batch)
         else:

@@ -42,20 +42,22 @@ def nbytes(tree: Any) -> int:
 
 
 def cost(model: Model, variables: Variables, x: Any) -> Cost:
-    """Read off the traced forward pass, as the growth from 16 rows to 32. Nothing is run."""
+    """Read off a traced gradient, as the growth from 16 rows to 32. Nothing is run."""
 
     def saved(variables: Variables, x: jax.Array) -> Any:
         def outputs(params: Any) -> jax.Array:
             return model.apply({**variables, "params": params}, x, jax.random.key(0))[0]
 
-        return jax.tree.leaves(jax.vjp(outputs, variables["params"]))
+        z, pull_back = jax.vjp(outputs, variables["params"])
+        pull_back(z)  # traced for the sake of its operations
+        return jax.tree.leaves(pull_back)
 
     small, large = (
         jax.make_jaxpr(saved)(variables, jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype))
         for rows in (16, 32)
     )
     activations = (nbytes(large.out_avals) - nbytes(small.out_avals)) // 16
-    return Cost(2.5 * (_flops(large) - _flops(small)) / 16, max(activations, 1), nbytes(variables))
+    return Cost((_flops(large) - _flops(small)) / 16, max(activations, 1), nbytes(variables))
 
 
 def _flops(jaxpr: Any) -> float:
@@ -90,9 +92,12 @@ def layout(
     if devices.on_cpu():
         threads = min(devices.cores(), trials) if count == 1 else 1
         # Narrow trials that share their inputs gain from one wide product. Others run alone.
-        chunk = min(math.ceil(chunk / threads), 2**18 // cost.weights + 1) if masked else 1
-        if rowwise:
-            piece = min(rows, max(CACHE // chunk, 2 * cost.weights) // cost.activations + 1)
+        chunk = min(math.ceil(chunk / threads), CACHE // 2 // cost.weights + 1) if masked else 1
+        cached = max(CACHE, 2 * cost.weights) // cost.activations + 1
+        if cost.activations <= CACHE // 16:  # rows are the innermost axis, which must not be short
+            cached = max(cached, 128)
+        if rowwise and rows > 1.5 * cached:
+            piece = cached
     if rowwise:
         piece = max(1, min(piece, int((room - fixed) // per_row)))
     fits = int(room // (fixed + piece * per_row))

@@ -14,7 +14,7 @@ from bvdjax.training import hosts
 from bvdjax.training.settings import duration
 from bvdjax.training.trainer import Trainer
 
-FLOPS_PER_BYTE = 30  # the elementwise work on a byte of activations, in a matrix product's flops
+FLOPS_PER_BYTE = 25  # the elementwise work on a byte of activations, in a matrix product's flops
 FLOPS_PER_ROW = 4000  # likewise for shuffling a row, gathering it and taking its loss
 
 

@@ -1,0 +1,172 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import bvdjax
+from bvdjax import devices
+from bvdjax.models import convolution
+from bvdjax.training.settings import Training
+from bvdjax.training.trainer import Trainer
+
+KEY = jax.random.key(0)
+PARAMETERIZATIONS = ["standard", "mean_field", "maximal_update"]
+
+
+@pytest.mark.parametrize("parameterization", PARAMETERIZATIONS)
+def test_mlp_follows_table_1(rng, parameterization):
+    x = rng.normal(size=(7, 50)).astype("f")
+    model = bvdjax.MLP(width=200, outputs=30, parameterization=parameterization)
+    variables = model.init(KEY, x)
+    first, last = (np.asarray(variables["params"][name]) for name in ("units", "output"))
+    alpha, beta, variances = {
+        "standard": (1, 1, [2 / 50, 2 / 200]),
+        "mean_field": (1, 1 / 200, [1, 1]),
+        "maximal_update": (50**0.5, 200**-0.5, [1 / 50, 1 / 200]),
+    }[parameterization]
+    np.testing.assert_allclose([first.var(), last.var()], variances, rtol=0.06)
+    expected = beta * np.maximum(alpha * x @ first, 0) @ last
+    np.testing.assert_allclose(model.apply(variables, x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("parameterization", PARAMETERIZATIONS)
+@pytest.mark.parametrize("kind", ["mlp", "cnn"])
+def test_the_combiner_of_the_subpredictors_is_the_output(rng, parameterization, kind):
+    x, common = rng.normal(size=(3, 6, 7, 2)).astype("f"), {"parameterization": parameterization}
+    model = bvdjax.CNN(width=5, outputs=4, **common)
+    if kind == "mlp":
+        model = bvdjax.MLP(width=5, outputs=4, inner=(6, 7), **common)
+
+    @jax.jit
+    def both(x):
+        variables = model.init(KEY, x)
+        return model.apply(variables, x), model.apply(variables, x, method="subpredictors")
+
+    outputs, members = map(np.asarray, both(x))
+    assert members.shape == (5, 3, 4)
+    assert abs(outputs).max() > 1e-3
+    np.testing.assert_allclose(members.mean(0), outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_cnn_matches_lax_convolutions_in_value_and_gradient(rng, pooled):
+    x = rng.normal(size=(3, 9, 8, 3)).astype("f")
+    model = bvdjax.CNN(width=5, outputs=4, pooled=pooled)
+
+    def plain(variables, x):
+        def layer(h, w):
+            w, padding = w.reshape(3, 3, h.shape[-1], -1), "SAME" if pooled else "VALID"
+            axes = "NHWC", "HWIO", "NHWC"
+            return jax.nn.relu(
+                lax.conv_general_dilated(h, w, (1, 1), padding, dimension_numbers=axes)
+            )
+
+        p = variables["params"]
+        h = layer(x, p["inner_0"])
+        if pooled:
+            h = lax.reduce_window(h, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return layer(h, p["units"]).mean((1, 2)) @ p["output"]
+
+    variables = jax.jit(model.init)(KEY, x)
+    with jax.default_matmul_precision("highest"):
+        ours, theirs = (
+            jax.jit(jax.value_and_grad(lambda v, f=f: jnp.sin(f(v, x)).sum()))(variables)
+            for f in (model.apply, plain)
+        )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
+
+
+def trainer(model, size=32, **settings):
+    x, y = np.zeros((60, size, size, 3), "f"), np.arange(60) % 10
+    made = Trainer(model, x, y, Training(loss="cross_entropy", trials=3, **settings))
+    made.layout = made.layout._replace(chunk=3, piece=60)
+    return made
+
+
+@pytest.mark.parametrize(("width", "pooled"), [(8, False), (200, True)])
+def test_hopper_is_chosen_by_itself_and_lowers_for_cuda(monkeypatch, width, pooled):
+    monkeypatch.setattr(devices, "capability", lambda: 9.0)
+    model = bvdjax.CNN(width=width, outputs=10, pooled=pooled, dtype=jnp.bfloat16)
+    text = trainer(model, batch_size=25).lowered("cuda").as_text()
+    assert "mosaic_gpu" in text
+    assert "convolution" not in text
+
+
+def pool_and_gradients(function, windows, weights, g):
+    def one(windows, weights, g):
+        value, pull_back = jax.vjp(function, windows, weights)
+        return value, *pull_back(g)
+
+    return [np.asarray(a, "f") for a in jax.jit(jax.vmap(one))(windows, weights, g)]
+
+
+def assert_fused_matches_portable(rng, images, positions, width):
+    from bvdjax.models import hopper
+
+    windows = jnp.asarray(np.maximum(rng.normal(size=(2, images, positions, 144)), 0), "bfloat16")
+    weights = jnp.asarray(rng.normal(size=(2, 144, width)), "bfloat16").astype("f")
+    g = rng.normal(size=(2, images, width)).astype("f")
+    fused = pool_and_gradients(hopper.pooled_relu, windows, weights, g)
+    plain = pool_and_gradients(convolution.portable_pooled_relu, windows.astype("f"), weights, g)
+    for ours, theirs, tolerance in zip(fused, plain, [1e-4, 1e-2, 1e-2]):
+        assert np.linalg.norm(ours - theirs) < tolerance * np.linalg.norm(theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(devices.capability() != 9, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("shape", [(32, 784, 256), (7, 784, 8), (17, 256, 200), (1, 9, 1)])
+def test_the_hopper_kernel_matches_the_portable_path(rng, shape):
+    assert_fused_matches_portable(rng, *shape)
+
+
+def test_padding_and_batching_around_the_kernel(rng, monkeypatch):
+    """The two kernels are replaced by their formulas, which checks everything else on a CPU."""
+    from bvdjax.models import hopper
+
+    def mask(patches, weights):
+        assert not any(np.mod([*patches.shape[1:3], weights.shape[1]], [16, 16, 128]))
+        return (jnp.einsum("tbpd,tkd->tbpk", patches.astype("f"), weights.astype("f")) > 0) * 1.0
+
+    def forward(patches, weights):
+        s = jnp.einsum("tbpk,tbpd->tbkd", mask(patches, weights), patches.astype("f"))
+        return (s * weights[:, None]).sum(-1), s.astype(patches.dtype)
+
+    def backward(patches, weights, g):
+        dz = mask(patches, weights) * g[:, :, None]
+        return jnp.einsum("tbpk,tkd->tbpd", dz, weights.astype("f")).astype(patches.dtype)
+
+    monkeypatch.setattr(hopper, "forward", forward)
+    monkeypatch.setattr(hopper, "backward", backward)
+    assert_fused_matches_portable(rng, 5, 9, 3)
+
+
+@pytest.mark.parametrize("network", [bvdjax.MLP, bvdjax.CNN])
+def test_training_lowers_for_tpu_without_float64(network):
+    text = trainer(network(width=8, outputs=10, dtype=jnp.bfloat16), 8).lowered("tpu").as_text()
+    assert "bf16" in text
+    assert "f64" not in text
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "cross_entropy", "poisson"])
+def test_the_estimators_lower_for_tpu_at_full_precision(loss):
+    model, x = bvdjax.MLP(width=8, outputs=3), np.zeros((5, 4), "f")
+
+    def estimate(keys, y):
+        readout = jax.vmap(lambda key: model.apply(model.init(key, x), x, method="readout"))(keys)
+        return [bvdjax.terms(z, y, loss=loss) for z in (readout, readout.subpredictors())]
+
+    traced = jax.jit(estimate).trace(jax.random.split(KEY), np.eye(5, 3, dtype="f"))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    products = re.findall(r"stablehlo.dot_general.*", text)
+    assert "f64" not in text
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_float64_goes_to_the_host_of_a_tpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [backend or "tpu"])
+    assert devices.float64_devices() == ["cpu"]
