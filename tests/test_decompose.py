@@ -32,6 +32,14 @@ PEER_NAMES = {
 }
 
 
+@pytest.fixture(autouse=True, scope="module")
+def optimised():
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 def case(rng, loss, shape=SHAPE):
     labels = rng.integers(shape[3], size=shape[2])
     return rng.normal(size=shape), labels if loss == "cross_entropy" else rng.poisson(1, shape[2:])

@@ -112,10 +112,22 @@ def test_diverged_trials_are_counted_and_keep_their_best_weights():
             trials=3,
             epochs=30,
             learning_rate=50.0,
+            record=[30],
             progress=False,
         )
     assert trials.diverged.all()
     assert np.isfinite(trials.predict(X)).all()
+    assert np.isfinite(trials.history(X, Y).risk).all()
+
+
+def test_units_that_overflow_do_not_cost_the_risk():
+    kernel = np.array([[800.0], [-800.0]])  # the two units cancel
+    model = bvdjax.from_function(lambda w, x: x @ w, lambda w, x: (x, w))
+    with pytest.warns(match="not finite"):
+        result = bvdjax.decompose_model(
+            model, [kernel] * 2, np.ones((3, 2)), np.zeros(3), "poisson"
+        )
+    assert (result.risk, result.diversity) == (1, np.inf)
 
 
 def test_running_out_of_memory_shrinks_the_chunks(monkeypatch):

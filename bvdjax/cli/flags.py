@@ -14,6 +14,7 @@ from urllib.parse import quote
 from absl import flags
 
 from bvdjax import checks
+from bvdjax.training.settings import setting as setting
 
 
 def parse(

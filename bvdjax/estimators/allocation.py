@@ -54,7 +54,7 @@ def allocate(
         incoming = checks.as_numpy("incoming", incoming)
         if incoming.ndim < 3 or (len(incoming), incoming.shape[-1]) != (trials, members):
             raise ValueError(
-                f'by="{by}" needs incoming=, the weights into the units: ({trials}, ..., {members}).'
+                f'by="{by}" needs incoming=, the input weights: ({trials}, ..., {members}).'
             )
 
     def features(trial: int) -> np.ndarray:
@@ -93,7 +93,7 @@ def _similarity(a: jax.Array, b: jax.Array, loss: Loss | None, centre: bool) -> 
         if centre:
             a, b = a - a.mean(2, keepdims=True), b - b.mean(2, keepdims=True)
         norms = [jnp.sqrt((z**2).sum((0, 2))) for z in (a, b)]
-        scale = jnp.outer(*norms)
+        scale = jnp.outer(norms[0], norms[1])
         return inner(a, b) / jnp.where(scale > 0, scale, 1)
     # Through any third point o: D(a, b) = D(a, o) + D(o, b) + (b - o) . grad_o D(a, o).
     o = a.mean(1, keepdims=True)

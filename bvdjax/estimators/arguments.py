@@ -91,7 +91,8 @@ def checked(
 
 
 def checked_readout(readout: Readout) -> Readout:
-    hidden, kernel, bias = (a if a is None else as_array("the Readout", a) for a in readout)
+    hidden, kernel = as_array("hidden", readout.hidden), as_array("kernel", readout.kernel)
+    bias = None if readout.bias is None else as_array("bias", readout.bias)
     fits = hidden.ndim == kernel.ndim == 3 and hidden.shape[::2] == kernel.shape[:2]
     if not fits or (bias is not None and bias.shape != kernel.shape[::2]):
         raise ValueError(

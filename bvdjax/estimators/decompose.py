@@ -74,8 +74,11 @@ def decompose(
         member_weights=member_weights,
         groups=groups,
     )
+    found = measure(problem, loss)
+    if not all_finite(found):
+        _explain_not_finite(problem, loss)
     return summarise(
-        measure(problem, loss),
+        found,
         problem.example_weights,
         loss,
         per_example=per_example,
@@ -125,8 +128,6 @@ def measure(problem: Problem, loss: Loss) -> dict[str, Margins]:
             )
             found = _margins(jax.device_put(block, place), loss, np.float64, ROOM[kind])
             found = jax.device_get(found)
-        if not all(np.isfinite(term.by_example).all() for term in found.values()):
-            _explain_not_finite(problem, loss)
         return {k: v._replace(by_example=v.by_example[repeated:]) for k, v in found.items()}
 
     with ThreadPoolExecutor(min(workers, 32)) as pool:
@@ -143,6 +144,10 @@ def join(parts: Sequence[dict[str, Margins]]) -> dict[str, Margins]:
         )
         for name in parts[0]
     }
+
+
+def all_finite(found: dict[str, Margins]) -> bool:
+    return all(np.isfinite(term.by_example).all() for term in found.values())
 
 
 def _explain_not_finite(problem: Problem, loss: Loss) -> None:

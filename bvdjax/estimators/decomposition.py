@@ -58,6 +58,7 @@ class Decomposition(Terms):
         return f"<p>{self._title()}</p>{self.to_pandas().to_html(max_rows=12)}"
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def summarise(
     found: dict[str, Margins],
     weights: np.ndarray,
@@ -78,7 +79,7 @@ def summarise(
         warnings.warn(
             "With one trial the variances are zero by construction, and are counted as bias. "
             "Train on several subsets to measure them.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if not isinstance(loss, ZeroOne):
         found = _with_influences(found)

@@ -26,7 +26,8 @@ def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
     fields = [field.name for field in dataclasses.fields(module)]
 
     def call(method: str, training: bool, *args: Any, **kwargs: Any) -> Any:
-        switched = module.clone(**switches(fields, training))
+        mode: dict[str, Any] = switches(fields, training)
+        switched = module.clone(**mode)
         return getattr(switched, method)(
             *args, **call_switches(module.__call__, training), **kwargs
         )
@@ -92,7 +93,7 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
     def build(key: Any) -> Any:
         return module if isinstance(module, nnx.Module) else module(nnx.Rngs(key))
 
-    graph, streams, _ = nnx.split(build(0), nnx.RngState, ...)
+    graph, streams, *_ = nnx.split(build(0), nnx.RngState, ...)
     seen: dict[str, Readout] = {}
     paths: dict[int, str] = {}
 
@@ -104,8 +105,8 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
             return super().__call__(inputs, *args, **kwargs)
 
     def adopt(trained: Any) -> Variables:
-        _, params, _, state = nnx.split(trained, nnx.Param, nnx.RngState, ...)
-        return {"params": params, "state": state}
+        parts: Any = nnx.split(trained, nnx.Param, nnx.RngState, ...)
+        return {"params": parts[1], "state": parts[3]}
 
     def merged(variables: Variables, streams: Any) -> Any:
         return nnx.merge(graph, variables["params"], streams, variables["state"], copy=True)
@@ -118,7 +119,7 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
             else leaf
             for i, leaf in enumerate(leaves)
         ]
-        network = merged(variables, tree.unflatten(reseeded))
+        network = merged(variables, jax.tree.unflatten(tree, reseeded))
         network.train()
         return network(x, **call_switches(network.__call__, True)), adopt(network)
 

@@ -80,7 +80,7 @@ if "idx" in inspect.signature(_load).parameters:
 
 
 def _smem(shape: tuple[int, ...], dtype: Any) -> Any:
-    transforms = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(32)
+    transforms = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -68,7 +68,7 @@ def last_layer(seen: dict[str, Readout], layer: str | None) -> Readout:
 
 def misfit(outputs: Any, readout: Readout) -> jax.Array:
     """How far one trial's readout is from its outputs, where 1 is more than rounding explains."""
-    hidden, kernel, bias = readout
+    hidden, kernel, _ = readout
     if hidden.ndim < 2 or kernel.ndim != 2 or hidden.shape[-1] != len(kernel):
         raise ValueError(
             f"The readout has hidden {hidden.shape} and kernel {kernel.shape}, but needs "

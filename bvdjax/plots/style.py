@@ -57,7 +57,6 @@ def caption(figure: Figure, *runs: Any) -> None:
 def save(figure: Figure, path: str | Path, formats: Sequence[str] = ("png", "pdf")) -> list[Path]:
     """Write `path.png` and `path.pdf`, and return their paths."""
     paths = [Path(f"{path}.{suffix}") for suffix in formats]
-    paths[0].parent.mkdir(parents=True, exist_ok=True)
     for target, suffix in zip(paths, formats):
         # Journals refuse Matplotlib's default Type 3 fonts.
         with matplotlib.rc_context({"pdf.fonttype": 42}), atomic(target) as file:

@@ -25,7 +25,7 @@ def stored_recipe(
     own_model: bool,
     own_optimizer: bool,
 ) -> dict[str, Any]:
-    """The recipe as JSON, with fingerprints in place of the fields that the user's code replaces."""
+    """The recipe as JSON, with fingerprints for the fields that the user's code replaces."""
     recipe: Any = trainer(width).loop.training
     unused = NETWORK_SETTINGS * own_model + SGD_SETTINGS * own_optimizer
     stored = {
@@ -46,7 +46,7 @@ def _fingerprints(trainer: Trainer, own_model: bool, own_optimizer: bool) -> dic
 
     Code has no settings to compare, and its `repr` misses what a closure holds.
     """
-    loop, x = trainer.loop, trainer.x[:2]
+    loop, x = trainer.loop, jnp.zeros_like(trainer.x[:2])
 
     def model(key: jax.Array) -> Any:
         variables = loop.model.init(key, x)

@@ -5,15 +5,14 @@ import importlib.metadata
 import json
 import platform
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import pandas as pd
 
-from bvdjax.files import atomic
+from bvdjax.files import atomic, writing
 
 FORMAT = 1
 LIBRARIES = ("bvdjax", "jax", "jaxlib", "flax", "optax", "numpy")
@@ -57,7 +56,9 @@ class Run:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Run":
         tables = {name: pd.DataFrame(table) for name, table in fields["tables"].items()}
-        return cls(**fields | {"directory": Path(fields["directory"]), "tables": tables})
+        return dataclasses.replace(
+            cls(**fields), directory=Path(fields["directory"]), tables=tables
+        )
 
     def _summary(self) -> pd.DataFrame:
         table = self.tables.get("results", pd.DataFrame())
@@ -95,7 +96,7 @@ def _read_head(directory: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Restore it, or start afresh.") from error
     raise ValueError(
-        f"{directory} has format {head['format']}, but this bvdjax reads up to {FORMAT}. Upgrade it."
+        f"{directory} has format {head['format']}, but this bvdjax reads {FORMAT}. Upgrade it."
     )
 
 
@@ -105,9 +106,7 @@ def _read_table(directory: Path, name: str) -> pd.DataFrame | None:
         return None
     try:
         # Missing values are written as "nan", so an empty cell means that the file was cut short.
-        table = pd.read_csv(
-            path, float_precision="round_trip", keep_default_na=False, na_values="nan"
-        )
+        table = pd.read_csv(path, keep_default_na=False, na_values="nan")
         if table.shape[1] < 2 or table.empty or table.isin([""]).any(axis=None):
             raise ValueError("it lacks cells, or its commas")
     except ValueError as error:
@@ -128,7 +127,7 @@ class RunFolder:
     Several processes may share it: every write is atomic and made under a lock.
 
     Args:
-        recipe: Must match the stored one, except for the fields in `growing`, lists that are merged.
+        recipe: Must match the stored one, except for the lists named in `growing`, which merge.
         data: Describes the data. Its `"digest"` must match.
     """
 
@@ -146,7 +145,7 @@ class RunFolder:
         self.directory = Path(directory).expanduser()
         new = {"format": FORMAT, "kind": kind, "name": name, "recipe": recipe, "data": data or {}}
         new = json.loads(json.dumps(new | {"environments": [], "tables": []}))
-        with self._writing():
+        with writing(self.directory), self.lock("run"):
             exists = (self.directory / "run.json").exists()
             if not exists and (self.directory / "results.csv").exists():
                 raise ValueError(
@@ -189,18 +188,6 @@ class RunFolder:
         """A lock that its holder gives up even when killed."""
         return filelock.FileLock(self.directory / ".locks" / name)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            (self.directory / ".locks").mkdir(parents=True, exist_ok=True)
-            with self.lock("run"):
-                yield
-        except OSError as error:
-            raise ValueError(
-                f"Cannot write to {self.directory} ({error.strerror}). What was stored is safe. "
-                "Fix that, or choose another folder with --out."
-            ) from error
-
     def has(self, table: str = "results", **key: Any) -> bool:
         """Whether the table has a row with these values."""
         rows = _read_table(self.directory, table)
@@ -208,7 +195,7 @@ class RunFolder:
 
     def put(self, rows: Any, key: Sequence[str], table: str = "results") -> None:
         """Add rows (a DataFrame, or a list of dicts), replacing any with the same `key` columns."""
-        with self._writing():
+        with writing(self.directory), self.lock("run"):
             head = _read_head(self.directory)
             if table not in head["tables"]:
                 self._write_head(head | {"tables": [*head["tables"], table]})

@@ -72,7 +72,9 @@ def sweep(
     recipe = recipe.replace(**changes) if isinstance(recipe, Recipe) else preset(recipe, **changes)
     recipe, data = _with_data(recipe, data, data_dir)
     if recipe.precision == "auto":
-        recipe = recipe.replace(precision=hosts.by_leader(lambda: _precision(recipe, data, out)))
+        recipe = recipe.replace(
+            precision=hosts.by_leader(functools.partial(_precision, recipe, data, out))
+        )
     job = _Sweep(recipe, data, model, optimizer, measure)
     if out is not None:
         return job.run(Path(out).expanduser(), name or data.name, progress)
@@ -111,8 +113,8 @@ def network(recipe: Recipe, outputs: int, width: int) -> Network:
     common["dtype"] = "bfloat16" if recipe.precision == "bfloat16" else "float32"
     if recipe.network != "mlp":
         return CNN(width=width, pooled=recipe.network == "cnn_pooled", **common)
-    *inner, last = (*recipe.before, width, *recipe.after)
-    return MLP(width=last, inner=tuple(inner), input_bias=recipe.input_bias, **common)
+    layers = (*recipe.before, width, *recipe.after)
+    return MLP(width=layers[-1], inner=layers[:-1], input_bias=recipe.input_bias, **common)
 
 
 @dataclasses.dataclass
@@ -153,7 +155,8 @@ class _Sweep:
         tag = json.dumps([stored | {"widths": None}, self.data.digest], sort_keys=True)
         tag = hashlib.sha256(tag.encode()).hexdigest()[:8]
         trainers = {f"width {width}": self.trainer(width) for width in todo}
-        with Progress(trainers, show) as bar, ThreadPoolExecutor(1) as compiler:
+        spare_cores = 1 if devices.on_cpu() else min(devices.cores(), 8)
+        with Progress(trainers, show) as bar, ThreadPoolExecutor(spare_cores) as compiler:
             for note in self.data.notes if todo else ():
                 bar.say(note)
             bar.warn_if_long("Shrink it with --trials, --widths or --epochs.")
@@ -212,8 +215,11 @@ class _Sweep:
                 {"width": width, "epoch": epoch, **self._terms(trials, epoch, checkpoints)}
                 for epoch in self.recipe.record
             ]
-            row = {"width": width, "trials": len(trials), "diverged": int(trials.diverged.sum())}
-            row |= {"train_loss": float(trials.train_loss.mean())}
+            row: dict[str, Any] = {"width": width, "trials": len(trials)}
+            row |= {
+                "diverged": int(trials.diverged.sum()),
+                "train_loss": float(trials.train_loss.mean()),
+            }
             row |= self._terms(trials, None, checkpoints)
             row |= self.measure(trials, self.data) if self.measure else {}
             row |= {"seconds": round(time.monotonic() - began, 2), "device": devices.describe()}

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bvdjax.files import atomic
+from bvdjax.files import atomic, writing
 
 INTERVAL = 30.0  # seconds between saves
 
@@ -29,8 +29,8 @@ class Checkpoints:
     def require(self, size: int) -> None:
         """Fail now, rather than hours in, if `size` bytes will not fit."""
         if self.folder is not None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            held = sum(file.stat().st_size for file in self.folder.glob("*.npz"))
+            with writing(self.folder):
+                held = sum(file.stat().st_size for file in self.folder.glob("*.npz"))
             if (free := shutil.disk_usage(self.folder).free) < size - held:
                 raise ValueError(
                     f"Checkpoints need {size / 1e6:.0f} MB, but {self.folder} has {free / 1e6:.0f} "
@@ -64,7 +64,7 @@ class Checkpoints:
             like = next(like for like in shapes if _named(like).keys() == arrays.keys())
             # NumPy stores bfloat16 as raw bytes, so the dtype comes from the template.
             leaves = [arrays[path].view(leaf.dtype) for path, leaf in _named(like).items()]
-            return jax.tree.structure(like).unflatten(leaves)
+            return jax.tree.unflatten(jax.tree.structure(like), leaves)
         except (zipfile.BadZipFile, EOFError, ValueError, StopIteration):
             warnings.warn(f"{self._path(name)} is damaged, so its work is redone.", stacklevel=2)
             return None

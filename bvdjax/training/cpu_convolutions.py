@@ -21,7 +21,7 @@ def channels_last(function: Callable[..., Any]) -> Callable[..., Any]:
     def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         results = jax.extend.core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(arguments))
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 

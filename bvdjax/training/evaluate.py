@@ -1,6 +1,7 @@
 """Trained weights to readouts and terms, a batch of examples at a time."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from flax.errors import FlaxError
 from jax import lax
 
-from bvdjax import devices
+from bvdjax import checks, devices
 from bvdjax.estimators.arguments import Problem, checked
-from bvdjax.estimators.decompose import join, measure
+from bvdjax.estimators.decompose import all_finite, join, measure
 from bvdjax.estimators.decomposition import Decomposition, summarise
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import Margins
@@ -114,6 +115,8 @@ def decompose_model(
             f"The model cannot be applied to these parameters ({str(error).splitlines()[0]}). Pass "
             "a list with each trial's variables, BatchNorm's included, or stack them on axis 0."
         ) from error
+    for path, leaf in jax.tree.leaves_with_path(variables["params"]):
+        checks.finite(f"The parameter {jax.tree_util.keystr(path)}", np.asarray(leaf))
     loss = examples.network_loss(loss)
     found = margins_of(reader, y, loss, weights, truth, member_weights, groups)
     return summarise(
@@ -153,4 +156,10 @@ def margins_of(
         found = join([found, part]) if found else part
         checkpoints.offer({name: found.copy})
     found = {k: v._replace(by_example=v.by_example[: rows * tokens]) for k, v in found.items()}
+    if not all_finite(found):  # no error, as the other terms hold and may have taken hours
+        warnings.warn(
+            f"Some units' {loss.name} loss overflows or leaves its domain, so some terms are not "
+            "finite. Merge the units with groups=, or use a narrower network.",
+            stacklevel=3,
+        )
     return found, by_row.ravel()

@@ -54,6 +54,10 @@ def _storable(tree: Any) -> Any:
     return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, tree)
 
 
+def _finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree["params"])]).all()
+
+
 def _choose(condition: jax.Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
@@ -96,13 +100,14 @@ class Loop:
                 after, loss = self._step(state, data, x, key)
                 return self._judge(after, state.variables, loss, epoch)
             after, loss = self._epoch(state, data, x, key)
-            finite = [jnp.isfinite(a).all() for a in jax.tree.leaves(after.variables["params"])]
-            loss = jnp.where(jnp.stack(finite).all(), loss, jnp.nan)
+            loss = jnp.where(_finite(after.variables), loss, jnp.nan)
             return self._judge(after, after.variables, loss, epoch + 1)
 
         state = lax.fori_loop(span[0], span[1], one_pass, state)
         now = jnp.array(self.training.record, jnp.int32) == span[1]
-        recorded = jax.vmap(_choose, (0, None, 0))(now, state.variables, state.outcome.recorded)
+        usable = _finite(state.variables) & ~state.outcome.diverged
+        latest = _choose(usable, state.variables, state.outcome.variables)
+        recorded = jax.vmap(_choose, (0, None, 0))(now, latest, state.outcome.recorded)
         return state._replace(outcome=state.outcome._replace(recorded=recorded))
 
     def _judge(self, state: State, variables: Variables, loss: jax.Array, epoch: Any) -> State:
@@ -110,10 +115,8 @@ class Loop:
         old, finite = state.outcome, jnp.isfinite(loss)
         better = loss < old.train_loss if self.training.keep == "best" else finite
         blown_up = (epoch == self.training.epochs) & (loss > BLOW_UP * state.first_loss)
-        kept = _choose(better, (variables, loss, epoch), old[:3])
-        return state._replace(
-            outcome=Outcome(*kept, old.diverged | ~finite | blown_up, old.recorded)
-        )
+        new = _choose(better, old._replace(variables=variables, train_loss=loss, epoch=epoch), old)
+        return state._replace(outcome=new._replace(diverged=old.diverged | ~finite | blown_up))
 
     def _epoch(self, state: State, data: Batch, x: jax.Array, key: jax.Array) -> tuple[State, Any]:
         size, count = self.training.batch_size, len(data.rows)

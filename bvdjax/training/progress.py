@@ -39,7 +39,7 @@ class Progress:
     def __init__(self, trainers: Mapping[str, Trainer], show: bool) -> None:
         self._work = {name: work(trainer) for name, trainer in trainers.items()}
         self._show = show and hosts.is_leader() and bool(trainers)
-        self._bar = tqdm(
+        self._bar: Any = tqdm(
             total=sum(self._work.values()),
             disable=not self._show,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left",

@@ -32,7 +32,7 @@ def mean_field_rate(x: np.ndarray, y: np.ndarray, loss: str) -> float:
     sample = x[:: len(x) // 4096 + 1].astype(np.float64)
     curvature = 1 + (sample**2).sum() / len(sample)
     if loss == "poisson":
-        curvature *= 1 + float(np.quantile(y, 0.99))
+        curvature *= 1 + float(np.sqrt(np.mean(np.square(y, dtype=np.float64))))
     return float(f"{(3 if loss == 'cross_entropy' else 0.3) / curvature:.2g}")
 
 

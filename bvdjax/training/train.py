@@ -46,8 +46,8 @@ class Trials:
         self.variables, self.train_loss, self.kept_epoch, self.diverged = outcome[:4]
         if self.diverged.any():
             warnings.warn(
-                f"{self.diverged.sum()} of {len(self)} trials diverged. They count with the weights "
-                "that they had kept until then. Lower the learning rate.",
+                f"{self.diverged.sum()} of {len(self)} trials diverged. They count with the "
+                "weights that they had kept until then. Lower the learning rate.",
                 stacklevel=3,
             )
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import optax
 
+from bvdjax import devices
 from bvdjax.models.adapters import as_model
 from bvdjax.models.networks import Network
 from bvdjax.training import examples, hosts, placement
@@ -69,7 +70,9 @@ class Trainer:
         optimizer = optax.with_extra_args_support(optimizer)
         self.loop = Loop(model, loss, optimizer, training, full_batch, rows)
 
-        self._start = jax.jit(self.loop.start)
+        # It runs once, so on a CPU optimising it would take longer than it saves.
+        quick = {"xla_backend_optimization_level": 0} if devices.on_cpu() else None
+        self._start = jax.jit(self.loop.start, compiler_options=quick)
         self._state = self._start.eval_shape(self.draws.key("init", 0), self._sample)
         self._subset = self.draws.subset(0, self.masked)
         self.cost = placement.cost(model, variables, self._sample)
@@ -156,7 +159,7 @@ class Trainer:
         shapes = {"passes": count, "state": self._state}, {"outcome": self._state.outcome}
         passes, resumed = dict.fromkeys(self.mine, 0), {}
         for trial in self.mine:
-            saved = {"outcome": outcomes[trial]} if trial in outcomes else None
+            saved: Any = {"outcome": outcomes[trial]} if trial in outcomes else None
             saved = saved or checkpoints.load(f"trial-{trial}", *shapes) or {}
             if "outcome" in saved:
                 outcomes[trial], passes[trial] = saved["outcome"], self.loop.passes

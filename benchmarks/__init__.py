@@ -1,0 +1,1 @@
+"""The product timed beside its baselines. Run `python -m benchmarks.run --help`."""

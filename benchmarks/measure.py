@@ -1,0 +1,38 @@
+"""Timing and memory, and the tables that report them."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import pandas as pd
+import psutil
+
+
+class Timing(NamedTuple):
+    first: float  # seconds, compilation included
+    seconds: float  # the best of the later calls
+    megabytes: float  # the most host memory that a call added
+
+
+def timed(call: Callable[[], Any], repeats: int = 3) -> Timing:
+    process, done = psutil.Process(), threading.Event()
+    sizes, times = [process.memory_info().rss], list[float]()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < 6):
+        began = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - began)
+    done.set()
+    return Timing(times[0], min(times[1:]), (max(sizes) - sizes[0]) / 1e6)
+
+
+def show(title: str, rows: Any) -> None:
+    table = pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format, na_rep="")
+    print(f"\n{title}\n{table}", flush=True)

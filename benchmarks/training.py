@@ -1,0 +1,90 @@
+"""Whole training steps, as a sweep runs them, beside PyTorch. The inputs are random."""
+
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import bvdjax
+from benchmarks import pytorch
+from benchmarks.measure import show, timed
+from bvdjax import devices
+from bvdjax.sweeps.sweep import network
+from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.progress import product_rate, work
+from bvdjax.training.trainer import Trainer
+
+DATA = {  # the training set's shape, and the outputs
+    "digits": ((1200, 8, 8, 1), 10),
+    "mnist": ((60000, 28, 28, 1), 10),
+    "fashion_mnist": ((60000, 28, 28, 1), 10),
+    "cifar10": ((50000, 32, 32, 3), 10),
+    "california_housing": ((12384, 13), 1),
+}
+SECONDS = 2  # to train each width for
+
+
+def run(presets: tuple[str, ...], widths: tuple[int, ...]) -> None:
+    on_cpu = ("digits", "california_housing", "mnist_corrupt_low", "cifar10")
+    for name in presets or (
+        on_cpu if devices.on_cpu() else ("cifar10", "mnist", "california_housing")
+    ):
+        recipe = bvdjax.preset(name)
+        shape, outputs = DATA[recipe.dataset]
+        low = devices.has_bfloat16() and outputs > 1
+        recipe = recipe.replace(
+            loss="cross_entropy" if outputs > 1 else "squared_error",
+            precision="bfloat16" if low else "float32",
+            learning_rate=1e-4,
+        )
+        rate = product_rate(2048 if devices.on_cpu() else 8192, recipe.precision)
+        rng = np.random.default_rng(0)
+        x, y = rng.standard_normal(shape, np.float32), rng.integers(max(outputs, 2), size=shape[0])
+        slow = devices.on_cpu() and recipe.network != "mlp"
+        chosen = widths or [width for width in recipe.widths if not slow or width <= 512]
+        table = pd.DataFrame([_width(recipe, width, x, y, outputs, rate) for width in chosen])
+        times = [column for column in table.columns if column.endswith(" ms")]
+        table = pd.concat([table, table[times].sum().to_frame().T.assign(width="sum")])
+        for column in times[1:]:
+            table[f"x {column[:-3]}"] = table[column] / table[times[0]]
+        show(
+            f"{name}: one step of 50 trials; a matrix product runs at {rate / 1e9:.0f} GFLOP/s",
+            table,
+        )
+
+
+def _width(
+    recipe: bvdjax.Recipe, width: int, x: Any, y: Any, outputs: int, rate: float
+) -> dict[str, Any]:
+    def trainer(**changes: Any) -> Trainer:
+        return Trainer(network(recipe, outputs, width), x, y, recipe.replace(**changes))
+
+    # A CPU trains a trial per core, so fewer trials and a scale factor give the same answer.
+    trials = min(devices.cores(), 50) if devices.on_cpu() else 50
+    one_epoch = work(trainer(trials=trials, epochs=1)) / rate
+    made = trainer(trials=trials, epochs=min(math.ceil(SECONDS / one_epoch), 20000))
+    began = time.perf_counter()
+    memory = made.compile().memory_analysis()
+    compiling = time.perf_counter() - began
+    seconds = timed(lambda: made.run(Checkpoints(), lambda share: None), 2).seconds
+    size = made.draws.size
+    rows = min(size, recipe.batch_size)
+    # Per full batch, since an epoch's short last step would flatter us.
+    step = seconds / made.loop.passes * rows / size * 50 / trials
+    peak = memory.temp_size_in_bytes + 2 * memory.output_size_in_bytes
+    shape = recipe.network != "mlp", x[0].size, width, outputs, rows, size
+    row = {"width": width, "bvdjax ms": 1e3 * step, "PyTorch loop ms": 1e3 * pytorch.loop(*shape)}
+    if jax.default_backend() == "gpu":
+        row["tuned PyTorch ms"] = 1e3 * pytorch.tuned(*shape)
+    # The fused kernel hides its operations from the tracer, so count those of the float32 network.
+    flops = Trainer(
+        network(recipe.replace(precision="float32"), outputs, width), x, y, recipe
+    ).cost.flops
+    return row | {
+        "share of rate": 50 * flops * rows / step / rate / jax.local_device_count(),
+        "compile s": compiling,
+        "peak MB": peak * made.layout.threads / 1e6,
+    }

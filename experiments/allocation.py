@@ -1,0 +1,62 @@
+"""Figure 17: does matching units across trials lower the variance below the initial order's?
+
+usage: python -m experiments.allocation [--trials=N] [--widths=5,50] [--redraw]
+"""
+
+from typing import Any
+
+import bvdjax
+from bvdjax import plots
+from bvdjax.cli import flags
+from experiments.options import Options
+
+MATCHINGS: dict[str, dict[str, Any]] = {
+    "correlation, trial 0": {"by": "correlation"},
+    "correlation, mean": {"by": "correlation", "prototype": "mean"},
+    "loss, trial 0": {"by": "loss"},
+    "loss, mean": {"by": "loss", "prototype": "mean"},
+    "all weights": {"by": "weights"},
+    "first layer": {"by": "first_layer"},
+}
+METHODS = ("greedy", "optimal")
+
+
+def variances(trials: bvdjax.Trials, data: bvdjax.Dataset) -> dict[str, float]:
+    readout, incoming = trials.readout(data.x_test), trials.variables["params"]["units"]
+
+    def variance(**how: Any) -> float:
+        matched = bvdjax.allocate(readout, loss="squared_error", incoming=incoming, **how)
+        return bvdjax.decompose(matched, data.y_test, "squared_error").variance
+
+    return {"shuffled": variance(by="shuffle")} | {
+        f"{method}: {name}": variance(method=method, **how)
+        for method in METHODS
+        for name, how in MATCHINGS.items()
+    }
+
+
+def study(options: Options) -> None:
+    recipe = bvdjax.preset("california_housing_low", widths=(5, 10, 50, 100, 500))
+    run = options.run("allocation", recipe, measure=variances)
+    table = run.to_pandas().set_index("width")
+    figure, axes = plots.panels(1, 2, sharey=True)
+    for method, ax in zip(METHODS, axes):
+        ax.axhline(1, color="black", label="initial order")
+        ax.plot(table.shuffled / table.variance, "--", color="0.5", label="shuffled")
+        for name in MATCHINGS:
+            ax.plot(table[f"{method}: {name}"] / table.variance, ".-", label=name)
+        ax.set(xscale="log", xlabel="width (subpredictors)", title=f"{method} matching")
+    axes[0].set_ylabel("variance / that of the initial order")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8
+    )
+    options.save(figure, "figure_17", run)
+
+
+@flags.plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    study(Options(**flags.parse(argv, __doc__, Options)))
+
+
+if __name__ == "__main__":
+    main()

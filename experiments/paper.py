@@ -1,0 +1,67 @@
+"""Regenerate a figure of the paper, reusing the presets' finished runs.
+
+usage: python -m experiments.paper --figure=N [--trials=N] [--widths=5,50] [--redraw]
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import bvdjax
+from bvdjax import plots
+from bvdjax.cli import flags
+from experiments import allocation, diagrams
+from experiments.options import Options
+
+CLASSICAL, THEOREM, RESIDUAL = plots.bias_variance, plots.bias_variance_diversity, plots.residual
+TWIN = functools.partial(plots.residual, twin=True)
+GRID = ["mnist_clean_large", "mnist_corrupt_large", "mnist_clean_low", "mnist_corrupt_low"]
+
+# Each figure has a panel for every preset and view.
+FIGURES: dict[str, tuple[list[str], list[Callable[..., Any]]]] = {
+    "1": (["mnist", "cifar10"], [RESIDUAL]),
+    "3": (["mnist", "cifar10"], [CLASSICAL, THEOREM]),
+    "5": (["mnist_corrupt_large", "mnist"], [RESIDUAL]),
+    "6": (GRID, [THEOREM]),
+    "7": (GRID, [RESIDUAL]),
+    "8": (["mnist_two_layer_fixed", "mnist_two_layer"], [RESIDUAL]),
+    "9": (["fashion_mnist"], [CLASSICAL, THEOREM]),
+    "10": (["fashion_mnist"], [THEOREM, RESIDUAL]),
+    "11": (["california_housing"], [CLASSICAL, THEOREM]),
+    "12": (["california_housing"], [THEOREM, RESIDUAL]),
+    "13": (["california_housing_low"], [CLASSICAL, THEOREM]),
+    "14": (["california_housing", "california_housing_low"], [TWIN]),
+    "15": (["mnist_standard"], [THEOREM, RESIDUAL]),
+    "16": (["california_housing_standard"], [THEOREM, RESIDUAL]),
+    "cifar10": (["cifar10", "cifar10_pooled"], [CLASSICAL]),
+    "digits": (["digits"], [CLASSICAL, THEOREM, RESIDUAL]),
+}
+OTHERS = {"2": diagrams.ensemble, "4": diagrams.procedure, "17": allocation.study}
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperOptions(Options):
+    figure: str = flags.setting("digits", "1 to 17; cifar10 for both of its networks; or digits.")
+
+
+@flags.plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    options = PaperOptions(**flags.parse(argv, __doc__, PaperOptions))
+    if options.figure in OTHERS:
+        OTHERS[options.figure](options)
+        return
+    if options.figure not in FIGURES:
+        raise ValueError(f"No figure {options.figure}. Choose 1 to 17, cifar10 or digits.")
+    presets, views = FIGURES[options.figure]
+    runs = [options.run(name, bvdjax.preset(name)) for name in presets]
+    cells = [(run, view) for run in runs for view in views]
+    rows, shared = len(cells) // 4 + 1, presets is GRID
+    figure, axes = plots.panels(rows, len(cells) // rows, sharey=shared)
+    for (run, view), ax in zip(cells, axes):
+        view(run, ax)
+    options.save(figure, f"figure_{options.figure}", *runs)
+
+
+if __name__ == "__main__":
+    main()
