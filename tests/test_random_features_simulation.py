@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
+from threadpoolctl import threadpool_limits
 
 from bvdjax.estimators.decompose import decompose
 from bvdjax.random_features import Terms, coefficients, draw_readout, limit, simulate
@@ -13,6 +14,12 @@ from bvdjax.random_features.model import Inputs, fit
 
 TINY = {"inputs": 8, "repeats": 2}
 sizes = st.integers(1, 12)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread():
+    with threadpool_limits(1, "blas"):  # more only spin when tests run side by side
+        yield
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)

@@ -5,10 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
 
 from bvdjax.random_features import eigenvalues, spectrum
 
 ratios = st.sampled_from([0.1, 0.5, 1.0, 1.3, 2.0, 10.0, 80.0])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread():
+    with threadpool_limits(1, "blas"):  # more only spin when tests run side by side
+        yield
 
 
 def discretised(law, nodes=100):

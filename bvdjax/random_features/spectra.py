@@ -30,7 +30,7 @@ class Spectrum:
         """The lower and upper edges of the density's support, `[band, 2]`, in rising order."""
         u, q, _, p, n = self._polynomials()
         g = self.sigma.linearity * u + (1 - self.sigma.linearity) * u * q**2
-        roots = (p * n * q + g * (p + n)).roots()
+        roots = (p * n * q + g * (p + n)).roots().astype(complex)
         real = roots[abs(roots.imag) <= 1e-9 * abs(roots)].real
         edges = np.sort(-p(real) * n(real) / (self.psi2 * real * q(real) ** 2))
         edges = self.sigma.eta * edges[edges > 1e-12]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 from tqdm.contrib.concurrent import thread_map
 
 from bvdjax import devices
@@ -82,10 +83,10 @@ class _Study:
             rows = [{"series": series, "size": size, **row} for row in measure(size)]
             self.folder.put(rows, ("series", "size", "curve"), table)
 
-        # Networks spend most of their time compiling, on one core. Matrix algebra uses them all.
-        workers = min(devices.cores(), 4) if table == "networks" else 1
-        todo, label = self.missing(table, series, sizes), f"{table}: {series}"
-        thread_map(store, todo, max_workers=workers, desc=label, leave=False, disable=None)
+        # A core to each size. BLAS threads would spin against each other on a busy machine.
+        todo, workers = self.missing(table, series, sizes), min(devices.cores(), 8)
+        with threadpool_limits(1, "blas"):
+            thread_map(store, todo, max_workers=workers, desc=table, leave=False, disable=None)
 
 
 def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: int) -> Rows:
