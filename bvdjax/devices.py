@@ -6,6 +6,10 @@ from typing import Any
 import jax
 import psutil
 
+# For CPU programs that we already run on every core. XLA would split their small loops among the
+# cores again, which makes some of them ten times slower.
+ONE_CORE: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"

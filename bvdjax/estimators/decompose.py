@@ -20,7 +20,10 @@ from bvdjax.estimators.terms import ROOM
 # The most input values in the blocks being worked on: over all cores, or on one accelerator.
 BLOCK = {"cpu": 2**23, "accelerator": 2**27}
 
-_margins = jax.jit(margins, static_argnums=(1, 2, 3))
+_MARGINS = {
+    kind: jax.jit(margins, static_argnums=(1, 2, 3), compiler_options=options)
+    for kind, options in {"cpu": devices.ONE_CORE, "accelerator": None}.items()
+}
 
 
 def decompose(
@@ -126,7 +129,7 @@ def measure(problem: Problem, loss: Loss) -> dict[str, Margins]:
                 truth=None if problem.truth is None else problem.truth[rows],
                 example_weights=problem.example_weights[rows] * (np.arange(size) >= repeated),
             )
-            found = _margins(jax.device_put(block, place), loss, np.float64, ROOM[kind])
+            found = _MARGINS[kind](jax.device_put(block, place), loss, np.float64, ROOM[kind])
             found = jax.device_get(found)
         return {k: v._replace(by_example=v.by_example[repeated:]) for k, v in found.items()}
 

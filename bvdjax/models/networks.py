@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bvdjax import checks
+from bvdjax import checks, devices
 from bvdjax.estimators.readout import Readout
 from bvdjax.models.convolution import convolve, patches, pooled_relu
 
@@ -99,7 +99,11 @@ class MLP(Network, kw_only=True):
         names = [*(f"inner_{i}" for i in range(len(self.inner))), "units"]
         for name, width in zip(names, (*self.inner, self.width)):
             w = self.weights(name, h.shape[axes.index("d")], width, first=name == names[0])
-            h = nn.relu(_product(f"dm,{axes}->mn", w.astype(self.dtype), h, self.dtype))
+            w = w.astype(self.dtype)
+            if devices.on_cpu() and min(w.shape) >= 256:  # spares a transposed pass over w
+                h = nn.relu(_product(f"{axes},dm->nm", h, w, self.dtype)).T
+            else:
+                h = nn.relu(_product(f"dm,{axes}->mn", w, h, self.dtype))
             axes = "dn"
         return h
 

@@ -1,5 +1,6 @@
 """Trained weights to readouts and terms, a batch of examples at a time."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterator
@@ -27,6 +28,19 @@ from bvdjax.training.checkpoints import Checkpoints
 BATCH = {"cpu": 2**26, "accelerator": 2**29}
 
 
+@functools.lru_cache(maxsize=8)
+def _reading(model: Model) -> Any:
+    """The compiled function from all trials' variables and a batch to readouts and misfits."""
+
+    def read(variables: Variables, x: jax.Array) -> tuple[Readout, jax.Array]:
+        with jax.default_matmul_precision("highest"):
+            outputs, readout = model.readout(variables, x)
+        gap = misfit(outputs, readout)
+        return readout._replace(hidden=readout.hidden.reshape(-1, len(readout.kernel))), gap
+
+    return placement.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
+
+
 class Reader:
     """Reads every trial's last layer on `x`, checking that it reproduces the model's output."""
 
@@ -39,13 +53,7 @@ class Reader:
         most = max(1, BATCH["cpu" if devices.on_cpu() else "accelerator"] // per_row)
         self.rows = math.ceil(len(x) / math.ceil(len(x) / most))
 
-        def read(variables: Variables, x: jax.Array) -> tuple[Readout, jax.Array]:
-            with jax.default_matmul_precision("highest"):
-                outputs, readout = model.readout(variables, x)
-            gap = misfit(outputs, readout)
-            return readout._replace(hidden=readout.hidden.reshape(-1, self.members)), gap
-
-        self.read = placement.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
+        self.read = _reading(model)
         spare = -self.trials % jax.local_device_count()
         if spare:
             variables = jax.tree.map(

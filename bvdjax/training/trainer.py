@@ -116,7 +116,9 @@ class Trainer:
         """Safe to call ahead of time, from another thread."""
         with self._compiling:
             if self.layout not in self._compiled:
-                self._compiled[self.layout] = self.lowered().compile()
+                busy = devices.on_cpu() and 2 * self.layout.threads > devices.cores()
+                options = devices.ONE_CORE if busy else None
+                self._compiled[self.layout] = self.lowered().compile(options)
             return self._compiled[self.layout]
 
     def check_model(self) -> None:
