@@ -12,7 +12,7 @@ import psutil
 
 class Timing(NamedTuple):
     first: float  # seconds, compilation included
-    seconds: float  # the best of the later calls
+    seconds: float  # the best of the later calls, unless the first took over half a minute
     megabytes: float  # the most host memory that a call added
 
 
@@ -25,12 +25,12 @@ def timed(call: Callable[[], Any], repeats: int = 3) -> Timing:
             sizes.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < 6):
+    while len(times) <= repeats and sum(times[1:]) < 6 and sum(times) < 30:
         began = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - began)
     done.set()
-    return Timing(times[0], min(times[1:]), (max(sizes) - sizes[0]) / 1e6)
+    return Timing(times[0], min(times[1:] or times), (max(sizes) - sizes[0]) / 1e6)
 
 
 def show(title: str, rows: Any) -> None:

@@ -15,7 +15,7 @@ def run(presets: tuple[str, ...], widths: tuple[int, ...], data_dir: str | None)
     for name in presets or ("mnist_corrupt_low",):
 
         def terms(precision: str, seed: int, name: str = name) -> pd.DataFrame:
-            recipe = bvdjax.preset(name, trials=5, widths=widths or (10, 50, 100))
+            recipe = bvdjax.preset(name, trials=5, widths=widths or (10, 50))
             recipe = recipe.replace(precision=precision, seed=seed)
             found = bvdjax.sweep(recipe, out=folder(name, recipe), data_dir=data_dir)
             return found.to_pandas().set_index("width").loc[list(recipe.widths), TERMS]

@@ -18,7 +18,8 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.terms import ROOM
 
 # The most input values in the blocks being worked on: over all cores, or on one accelerator.
-BLOCK = {"cpu": 2**23, "accelerator": 2**27}
+BLOCK = {"cpu": 2**24, "accelerator": 2**27}
+VECTOR = 16
 
 _MARGINS = {
     kind: jax.jit(margins, static_argnums=(1, 2, 3), compiler_options=options)
@@ -92,22 +93,13 @@ def decompose(
 
 def measure(problem: Problem, loss: Loss) -> dict[str, Margins]:
     """Each term's margins in float64, with blocks of examples shared among cores and devices."""
-    trials, members, examples, outputs = problem.shape
+    examples = problem.shape.examples
     places = devices.float64_devices()
     kind = "cpu" if places[0].platform == "cpu" else "accelerator"
     sharing = devices.cores() if kind == "cpu" else 1
     workers = max(sharing, len(places))
-    # An array's block is transposed, which is only quick while it fits the cache.
-    stored = members if isinstance(problem.predictions, Readout) else 4 * members * outputs
-    if problem.grouping is not None:
-        stored += (len(problem.grouping) + members // trials) * outputs
-    size = min(
-        BLOCK[kind] // (trials * stored * min(sharing, 8)),
-        max(ROOM[kind] // (trials * outputs), 8),
-        max(math.ceil(examples / workers), 256),
-    )
-    blocks = math.ceil(examples / max(size, 1))
-    size = math.ceil(examples / blocks)
+    size = _block_size(problem, kind, sharing, workers)
+    blocks = math.ceil(examples / size)
 
     @functools.cache
     def last_layer(place: Any) -> tuple[Any, Any]:
@@ -135,6 +127,18 @@ def measure(problem: Problem, loss: Loss) -> dict[str, Margins]:
 
     with ThreadPoolExecutor(min(workers, 32)) as pool:
         return join(list(pool.map(one_block, range(blocks))))
+
+
+def _block_size(problem: Problem, kind: str, sharing: int, workers: int) -> int:
+    """Examples per block: few enough for the cache, but whole vectors of them if memory allows."""
+    trials, members, examples, outputs = problem.shape
+    stored = members if isinstance(problem.predictions, Readout) else members * outputs
+    if problem.grouping is not None:
+        stored += (len(problem.grouping) + members // trials) * outputs
+    fits = BLOCK[kind] // (trials * stored * min(sharing, 8))
+    quick = min(fits // 8 if kind == "cpu" else fits, ROOM[kind] // (trials * outputs))
+    blocks = math.ceil(examples / max(min(quick, max(examples // workers, 256)), 1))
+    return max(1, min(VECTOR * math.ceil(examples / blocks / VECTOR), fits, examples))
 
 
 def join(parts: Sequence[dict[str, Margins]]) -> dict[str, Margins]:

@@ -68,9 +68,9 @@ class Loss:
         """What to take from the targets. `first` is one prediction, `[output, 1, example]`."""
         return 0
 
-    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
-        """`z` shifted so that no term changes, but a large offset cannot eat the digits."""
-        return z - self.origin(first)
+    def offset(self, z: jax.Array, first: jax.Array) -> Any:
+        """What to take from `z`, so that no term changes but a large offset eats no digits."""
+        return self.origin(first)
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """`y` as `[example, output]`. Its values are checked too, unless it is traced."""
@@ -146,8 +146,8 @@ class CrossEntropy(Loss):
             y = jax.nn.one_hot(y[0], len(near), dtype=near.dtype, axis=0)
         return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
 
-    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
-        return z - lax.stop_gradient(functools.reduce(jnp.maximum, (p.max(0) for p in slabs(z))))
+    def offset(self, z: jax.Array, first: jax.Array) -> jax.Array:
+        return lax.stop_gradient(functools.reduce(jnp.maximum, (p.max(0) for p in slabs(z))))
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""

@@ -74,6 +74,8 @@ def margins(problem: Problem, loss: Loss, dtype: Any, room: int) -> dict[str, Ma
         return {name: sums(table) for name, table in tables.items()}
 
     at_once = min(count, room // (trials * examples * outputs))
+    # A divisor leaves no remainder, which would be copied and compiled on its own.
+    at_once = next((n for n in range(at_once, at_once // 4, -1) if count % n == 0), at_once)
     each = lax.map(one_member, members.parts, batch_size=at_once if at_once > 1 else None)
     result = {
         name: Margins(
@@ -108,26 +110,28 @@ def margins(problem: Problem, loss: Loss, dtype: Any, room: int) -> dict[str, Ma
 
 def _from_array(z: jax.Array, shares: jax.Array, loss: Loss, dtype: Any) -> _Members:
     z = z.transpose(1, 3, 0, 2)
-    first, trials = z[0, :, :1].astype(dtype), z.shape[2]
+    first = z[0, :, :1].astype(dtype)
+    # Cut into slabs before the loop over members. Cut inside it, XLA does not vectorise them.
+    parts = jax.vmap(lambda one: (slabs(one), loss.offset(one, first)))(z)
 
-    def expand(part: jax.Array) -> tuple[Slabs, jax.Array]:
-        one = loss.centred(part.astype(dtype), first)
-        if isinstance(loss, ZeroOne):
-            return [one], loss.mean(one, 1)
-        # As a product, since XLA's CPU sum along a middle axis is several times slower.
-        return slabs(one), einsum("ct,ctn->cn", jnp.ones(one.shape[:2], dtype), one)[
-            :, None
-        ] / trials
+    def centred(part: tuple[Slabs, jax.Array]) -> Slabs:
+        cut, offset = part[0], part[1].astype(dtype)
+        offsets = slabs(offset) if offset.ndim == first.ndim else [offset] * len(cut)
+        return [a.astype(dtype) - b for a, b in zip(cut, offsets)]
 
-    @jax.checkpoint
-    def add(total: jax.Array, member: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        return total + member[0] * loss.centred(member[1].astype(dtype), first), None
+    def expand(part: Any) -> tuple[Slabs, jax.Array]:
+        one = centred(part)
+        return one, jnp.concatenate([loss.mean(a, 1) for a in one])
+
+    def add(total: Slabs, member: tuple[jax.Array, Any]) -> tuple[Slabs, None]:
+        return [a + member[0] * b for a, b in zip(total, centred(member[1]))], None
 
     if isinstance(loss, ZeroOne):
         combiner = loss.mean(z.astype(dtype), 0, shares)[0]
     else:  # a member at a time, since a centred copy of them all would leave the cache
-        combiner = lax.scan(add, jnp.zeros(z.shape[1:], dtype), (shares, z))[0]
-    return _Members(z, expand, combiner, loss.origin(first))
+        zeros = slabs(jnp.zeros(z.shape[1:], dtype))
+        combiner = jnp.concatenate(lax.scan(add, zeros, (shares, parts))[0])
+    return _Members(parts, expand, combiner, loss.origin(first))
 
 
 def _from_readout(readout: Readout, shares: jax.Array, loss: Loss, dtype: Any) -> _Members:
@@ -136,7 +140,7 @@ def _from_readout(readout: Readout, shares: jax.Array, loss: Loss, dtype: Any) -
     bias, origin = None, 0
     if readout.bias is not None:
         bias = readout.bias.astype(dtype).T[..., None]
-        bias, origin = loss.centred(bias, bias[:, :1]), loss.origin(bias[:, :1])
+        bias, origin = bias - loss.offset(bias, bias[:, :1]), loss.origin(bias[:, :1])
 
     def expand(part: tuple[jax.Array, jax.Array]) -> tuple[Slabs, jax.Array]:
         hidden, kernel = part[0].astype(dtype), part[1]

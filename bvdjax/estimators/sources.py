@@ -82,7 +82,7 @@ def _subsets(count: int) -> list[tuple[int, ...]]:
 def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool) -> Any:
     z = problem.predictions[:, 0].astype(np.float64).transpose(2, 0, 1)  # [output, cell, example]
     error = loss.error_from(problem.targets.T[:, None] - loss.origin(z[:, :1]))
-    z = loss.centred(z, z[:, :1])
+    z = z - loss.offset(z, z[:, :1])
 
     def mean(table: jax.Array) -> jax.Array:
         return (table @ problem.example_weights).mean() / problem.example_weights.sum()

@@ -25,7 +25,8 @@ def bias_variance(run: Run, ax: Axes | None = None) -> Axes:
     ax, table = _frame(run, ax)
     for term in "risk", "ensemble_bias", "ensemble_variance":
         _curve(ax, table, term)
-    return _legend(ax, table)
+    _mark_diverged(ax, table)
+    return _legend(ax)
 
 
 def bias_variance_diversity(run: Run, ax: Axes | None = None) -> Axes:
@@ -34,7 +35,8 @@ def bias_variance_diversity(run: Run, ax: Axes | None = None) -> Axes:
     ax.set_yscale("log", nonpositive="mask")
     for term in "risk", "bias", "variance", "diversity":
         _curve(ax, table, term)
-    return _legend(ax, table)
+    _mark_diverged(ax, table)
+    return _legend(ax)
 
 
 def residual(run: Run, ax: Axes | None = None, *, twin: bool = False) -> Axes:
@@ -59,7 +61,8 @@ def residual(run: Run, ax: Axes | None = None, *, twin: bool = False) -> Axes:
     if twin:
         other.set_ylabel("risk")
         other.spines["top"].set_visible(False)
-    return _legend(ax, table, other)
+    _mark_diverged(other, table)
+    return _legend(ax, other)
 
 
 def history(run: Run, ax: Axes | None = None, *, width: int | None = None) -> Axes:
@@ -72,8 +75,7 @@ def history(run: Run, ax: Axes | None = None, *, width: int | None = None) -> Ax
         _curve(ax, table[table.width == width], term, x="epoch")
     ax.set_yscale("log", nonpositive="mask")
     ax.set(xlabel="epoch", ylabel=_unit(run), title=style.literal(f"{run.name}, width {width}"))
-    ax.legend(frameon=False, fontsize=8)
-    return ax
+    return _legend(ax)
 
 
 def save_figures(run: Run, directory: str | Path | None = None) -> list[Path]:
@@ -116,12 +118,26 @@ def _curve(ax: Axes, table: pd.DataFrame, term: str, label: str = "", x: str = "
     ax.fill_between(table[x], low, value + error, color=colour, alpha=0.15, linewidth=0)
 
 
-def _legend(ax: Axes, table: pd.DataFrame, risk_axes: Axes | None = None) -> Axes:
-    """Mark the widths at which trials diverged, then list everything drawn."""
-    other, diverged = risk_axes or ax, table[table.diverged > 0]
-    if len(diverged):
+def _mark_diverged(ax: Axes, table: pd.DataFrame) -> None:
+    if len(diverged := table[table.diverged > 0]):
         label = f"{diverged.diverged.sum()} trials diverged"
-        other.plot(diverged.width, diverged.risk, "x", color="red", markersize=11, label=label)
+        ax.plot(diverged.width, diverged.risk, "x", color="red", markersize=11, label=label)
+
+
+def _legend(ax: Axes, twin: Axes | None = None) -> Axes:
+    other = twin or ax
     drawn = [line for a in dict.fromkeys([other, ax]) for line in a.get_legend_handles_labels()[0]]
-    ax.legend(handles=drawn, frameon=False, fontsize=8)
+    # Above the axes, where no data can be under it.
+    tight: dict[str, Any] = {"columnspacing": 0.8, "handletextpad": 0.4, "borderaxespad": 0}
+    rows = -(-len(drawn) // 4)
+    ax.legend(
+        handles=drawn,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=-(-len(drawn) // rows),
+        frameon=False,
+        fontsize=8,
+        **tight,
+    )
+    ax.set_title(ax.get_title(), pad=8 + 12 * rows)
     return ax

@@ -28,7 +28,7 @@ def literal(text: Any) -> str:
 
 def panels(rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, Any]:
     """A figure and a flat array of its axes, made without pyplot. Options go to `subplots`."""
-    figure = Figure(figsize=(4.0 * columns + 0.2, 3.1 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(4.0 * columns + 0.2, 3.3 * rows + 0.4), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options).ravel()
 
 
@@ -51,7 +51,7 @@ def caption(figure: Figure, *runs: Any) -> None:
         widths, devices = (", ".join(map(str, table[c].unique())) for c in ("width", "device"))
         sizes = f"{run.recipe['trials']} trials, {run.recipe['epochs']} epochs, widths {widths}"
         lines.append(literal(f"{run.name}: {sizes}; {devices}"))
-    figure.supxlabel("\n".join(lines), fontsize=7, color="0.35")
+    figure.supxlabel("\n".join(lines), fontsize=7, color="0.35", wrap=True)
 
 
 def save(figure: Figure, path: str | Path, formats: Sequence[str] = ("png", "pdf")) -> list[Path]:
