@@ -49,6 +49,10 @@ def as_numpy(what: str, value: Any) -> np.ndarray:
                 "members, examples and classes, also where a class was absent from its training."
             )
         return np.stack(parts)
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{what} is a sparse matrix. Make it dense with .toarray().")
+    if hasattr(value, "columns") and all(kind.kind in "biuf" for kind in value.dtypes):
+        return value.to_numpy(None if value.dtypes.nunique() == 1 else float)  # mixed columns
     return np.asarray(value)
 
 

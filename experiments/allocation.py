@@ -45,7 +45,7 @@ def study(options: Options) -> None:
         ax.plot(table.shuffled / table.variance, "--", color="0.5", label="shuffled")
         for name in MATCHINGS:
             ax.plot(table[f"{method}: {name}"] / table.variance, ".-", label=name)
-        ax.set(xscale="log", xlabel="width (subpredictors)", title=f"{method} matching")
+        plots.width_axis(ax, table.index).set_title(f"{method} matching")
     axes[0].set_ylabel("variance / that of the initial order")
     figure.legend(
         *axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8

@@ -47,7 +47,7 @@ def main(argv: list[str] | None = None) -> None:
             ax.errorbar(
                 table.width, table[term], table[f"{term}_se"], marker="o", label=f"rate {rate}"
             )
-        ax.set(xscale="log", xlabel="width (subpredictors)", title=term, ylim=(0, None))
+        plots.width_axis(ax, table.width).set(title=term, ylim=(0, None))
     axes[0].set_ylabel("cross-entropy")
     axes[0].legend(frameon=False)
     options.save(figure, "dropout", *runs)

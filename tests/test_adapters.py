@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import oracle
+import pandas as pd
 import pytest
 from flax.training.train_state import TrainState
 
@@ -83,6 +84,33 @@ def test_a_model_that_is_no_readout_is_refused_before_training(model, message):
         bvdjax.train(model, X, Y, epochs=10**9, **QUIET)
 
 
+def test_a_switch_by_another_name_is_refused():
+    class Other(nn.Module):
+        def __call__(self, x, eval_mode=True):
+            return x
+
+    with pytest.raises(ValueError, match="eval_mode would never be switched"):
+        bvdjax.from_linen(Other())
+
+
+def test_linen_idioms():
+    class Idioms(nn.Module):
+        deterministic: bool | None = None
+
+        @nn.compact
+        def __call__(self, x, deterministic=None):
+            off = nn.merge_param("deterministic", self.deterministic, deterministic)
+            x = nn.LayerNorm()(nn.Dropout(0.1, deterministic=off)(x))
+            self.sow("notes", "x", x)
+            return nn.Dense(3, dtype=jnp.bfloat16)(x).astype(jnp.float32)
+
+    frame = pd.DataFrame(X).assign(dummy=Y == 0)
+    trials = bvdjax.train(Idioms(), frame, Y, trials=2, epochs=30, **QUIET)
+    assert trials.decompose(frame, Y).risk < np.log(3)
+    with pytest.raises(ValueError, match="Shape x as in training"):
+        trials.predict(X)
+
+
 def test_batch_norm_sees_only_its_own_trials_last_batch():
     training = Training(loss="cross_entropy", trials=3, epochs=1, batch_size=19)  # 19 rows, then 1
     trainer = Trainer(Net(), X, Y, training)
@@ -155,7 +183,8 @@ def test_nnx():
             self.norm, self.dropout = nnx.BatchNorm(5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
 
         def __call__(self, x):
-            return self.head(self.dropout(nnx.relu(self.norm(self.first(x)))))
+            x = nnx.remat(lambda layer, x: layer(x))(self.first, x)
+            return self.head(self.dropout(nnx.relu(self.norm(x))))
 
     own = [Network(nnx.Rngs(seed)) for seed in range(2)]
     result = bvdjax.decompose_model(own[0], own, X, Y, "cross_entropy")
@@ -168,6 +197,8 @@ def test_nnx():
 
     trials = bvdjax.train(bvdjax.from_nnx(Network), X, Y, trials=2, epochs=3, subsample=1, **QUIET)
     assert trials.decompose(X, Y).variance > 0  # only their dropout masks differ
+    again = bvdjax.decompose_model(own[0], trials.variables, X, Y, "cross_entropy")
+    assert again.risk == trials.decompose(X, Y).risk
     assert abs(trials.variables["state"]["norm"]["mean"].get_value()).max() > 0
     with pytest.raises(ValueError, match="ignores its key"):
         bvdjax.train(own[0], X, Y, share=(), **QUIET)

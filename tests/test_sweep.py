@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from sklearn.datasets import load_diabetes
 
 import bvdjax
 from bvdjax.estimators.terms import TERMS
@@ -72,9 +73,12 @@ def test_new_widths_reuse_finished_ones_and_other_recipes_are_refused(unbroken, 
 
 
 def test_a_change_to_your_own_model_or_optimiser_is_refused(tmp_path):
-    def call(activation=nn.relu, rate=0.01, widths=(2,)):
+    def call(activation=nn.relu, rate=0.01, widths=(2,), shift=0):
+        frozen = np.eye(8, 300, shift, np.float32)
         return bvdjax.sweep(
-            model=lambda width: nn.Sequential([nn.Dense(width), activation, nn.Dense(1)]),
+            model=lambda width: nn.Sequential(
+                [lambda x: x @ frozen, nn.Dense(width), activation, nn.Dense(1)]
+            ),
             optimizer=optax.adam(rate),
             data=(np.eye(8), np.arange(8), np.eye(8), np.arange(8)),
             loss="squared_error", widths=widths, trials=2, epochs=1, out=tmp_path, progress=False,
@@ -85,6 +89,28 @@ def test_a_change_to_your_own_model_or_optimiser_is_refused(tmp_path):
         call(activation=nn.tanh, widths=[5])
     with pytest.raises(ValueError, match="different run: optimizer is"):
         call(rate=0.02)
+    with pytest.raises(ValueError, match="different run: model is"):
+        call(shift=1)
+    head = json.loads((tmp_path / "run.json").read_text())
+    head["environments"][0]["optax"] = "0.0"
+    (tmp_path / "run.json").write_text(json.dumps(head))
+    with pytest.warns(match="change to your optimizer cannot be ruled out"):
+        call(rate=0.02)
+
+
+def test_the_default_rate_suits_unscaled_targets_and_another_loss():
+    x, y = load_diabetes(return_X_y=True)
+    small = {"widths": [16], "trials": 2, "progress": False}
+    run = bvdjax.sweep(data=(x[:300], y[:300], x[300:], y[300:]), loss="squared_error", **small)
+    assert run.to_pandas().risk[0] < 0.7 * y[300:].var()
+    run = bvdjax.sweep("digits", loss="squared_error", **small)
+    assert run.to_pandas().risk[0] < 0.7  # a constant gets 0.9
+
+
+def test_labels_from_one_are_refused():
+    x, y = np.eye(6), np.arange(6) % 3 + 1
+    with pytest.raises(ValueError, match="Number the classes from 0"):
+        bvdjax.sweep(data=(x, y, x, y), loss="cross_entropy")
 
 
 def test_a_full_disk_keeps_the_work_and_a_damaged_checkpoint_is_redone(

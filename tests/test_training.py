@@ -120,6 +120,17 @@ def test_diverged_trials_are_counted_and_keep_their_best_weights():
     assert np.isfinite(trials.history(X, Y).risk).all()
 
 
+def test_a_lucky_first_batch_is_no_sign_of_divergence():
+    y = 50.0 * (np.arange(40) == 0)
+    with pytest.warns(match="no better than a constant"):
+        trials = bvdjax.train(
+            bvdjax.MLP(width=2, outputs=1), X, y, loss="squared_error", trials=4, epochs=2,
+            batch_size=4, learning_rate=1e-6, subsample=1, progress=False,
+        )  # fmt: skip
+    assert not trials.diverged.any()
+    assert trials._draws.constant_loss == pytest.approx(y.var())
+
+
 def test_units_that_overflow_do_not_cost_the_risk():
     kernel = np.array([[800.0], [-800.0]])  # the two units cancel
     model = bvdjax.from_function(lambda w, x: x @ w, lambda w, x: (x, w))
@@ -130,13 +141,14 @@ def test_units_that_overflow_do_not_cost_the_risk():
     assert (result.risk, result.diversity) == (1, np.inf)
 
 
-def test_running_out_of_memory_shrinks_the_chunks(monkeypatch):
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+def test_running_out_of_memory_shrinks_the_chunks(monkeypatch, error):
     trainer = Trainer(MODEL, X, Y, BASE)
     trainer.layout, compile_it = placement.Layout(3, 40, 1), trainer.compile
 
     def small_device():
         if trainer.layout.chunk > 1:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+            raise error("RESOURCE_EXHAUSTED: Out of memory")
         return compile_it()
 
     monkeypatch.setattr(trainer, "compile", small_device)
@@ -160,7 +172,9 @@ def test_the_widest_networks_fit_a_16_gb_accelerator(monkeypatch, name, shape):
     assert 1e9 < used < 12e9
 
 
-@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.noisy_sgd(0.1, key=0)])
+@pytest.mark.parametrize(
+    "optimizer", [optax.lbfgs(), optax.noisy_sgd(0.1, key=0), optax.MultiSteps(optax.sgd(1.0), 2)]
+)
 def test_optimisers_that_need_the_loss_or_hold_keys(optimizer):
     trials = bvdjax.train(
         MODEL, X, Y, loss="cross_entropy", optimizer=optimizer, trials=2, epochs=5, progress=False

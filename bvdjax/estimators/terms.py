@@ -54,8 +54,8 @@ TERMS = tuple(field.name for field in dataclasses.fields(Terms))
 def terms(
     predictions: Any,
     targets: Any,
-    *,
     loss: str | Loss,
+    *,
     per_example: bool = False,
     truth: Any = None,
     example_weights: Any = None,
@@ -64,8 +64,8 @@ def terms(
 ) -> Terms:
     """What `decompose` returns, as JAX arrays: safe under `jit`, `vmap` and `grad`.
 
-    It computes in the dtype of `predictions` (float32 at least), a few members at a time, and has
-    no standard errors. A traced label that is out of range gives NaN.
+    It computes in the dtype of `predictions` (float32, unless JAX is in 64-bit mode), a few members
+    at a time, and has no standard errors. A traced label that is out of range gives NaN.
     """
     if targets is None:
         raise ValueError("terms needs targets. Without them, call diversity.")

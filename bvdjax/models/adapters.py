@@ -1,16 +1,18 @@
 """Linen modules, NNX modules and plain functions as a `Model`."""
 
 import dataclasses
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.errors import InvalidRngError
+from flax.errors import InvalidRngError, ModifyScopeVariableError
 
 from bvdjax.estimators.readout import Readout
-from bvdjax.models.model import Model, Variables, call_switches, last_layer, switches
+from bvdjax.models.model import Model, Variables, as_computed, call_switches, last_layer, switches
 from bvdjax.models.networks import Network
 
 
@@ -18,12 +20,14 @@ def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
     """A Linen module whose output is that of an `nn.Dense`.
 
     Dropout and BatchNorm are switched by a call argument or a field named `train`, `training`,
-    `is_training`, `deterministic` or `use_running_average`.
+    `is_train`, `is_training`, `deterministic` or `use_running_average`.
 
     Args:
         layer: The path of that dense layer, as in `"head/Dense_0"`. By default the last one called.
     """
-    fields = [field.name for field in dataclasses.fields(module)]
+    fields = {f.name for f in dataclasses.fields(module)} - set(
+        call_switches(module.__call__, True)
+    )
 
     def call(method: str, training: bool, *args: Any, **kwargs: Any) -> Any:
         mode: dict[str, Any] = switches(fields, training)
@@ -33,7 +37,11 @@ def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
         )
 
     def init(key: jax.Array, x: jax.Array) -> Variables:
-        return dict(call("init", False, key, x))
+        variables = call("init", False, key, x)
+        # What `sow` collects, in tuples, grows with every call and is no state.
+        leaves = functools.partial(jax.tree.leaves, is_leaf=lambda node: type(node) is tuple)
+        sown = [k for k, v in variables.items() if all(type(a) is tuple for a in leaves(v))]
+        return {name: tree for name, tree in variables.items() if name not in sown}
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array) -> tuple[jax.Array, Variables]:
         state = [name for name in variables if name != "params"]
@@ -53,16 +61,16 @@ def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
                 params, path = nn.unbox(dense.variables["params"]), "/".join(dense.path)
                 seen.pop(path, None)
                 hidden = args[0] if args else kwargs["inputs"]
-                seen[path] = Readout(hidden, params["kernel"], params.get("bias"))
+                seen[path] = as_computed(hidden, params["kernel"], params.get("bias"), result)
             return result
 
         try:
             with nn.intercept_methods(watch):
                 return call("apply", False, variables, x), last_layer(seen, layer)
-        except InvalidRngError as error:
+        except (InvalidRngError, ModifyScopeVariableError) as error:
             raise ValueError(
-                "The model draws random numbers when it is evaluated. Give __call__ an argument "
-                "`train`, and pass deterministic=not train to its dropout."
+                "The model draws random numbers or changes its state when it is evaluated. Give "
+                "__call__ an argument `train`, and switch its dropout and BatchNorm by that."
             ) from error
 
     def adopt(trained: Any) -> Variables:
@@ -99,12 +107,16 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
 
     class Watched(nnx.Linear):
         def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-            seen.pop(paths[id(self)], None)
-            bias = self.bias[...] if self.use_bias and self.bias is not None else None
-            seen[paths[id(self)]] = Readout(inputs, self.kernel[...], bias)
-            return super().__call__(inputs, *args, **kwargs)
+            result = super().__call__(inputs, *args, **kwargs)
+            if path := paths.get(id(self)):  # copies under nnx.scan or nnx.remat are not the last
+                seen.pop(path, None)
+                bias = self.bias[...] if self.use_bias and self.bias is not None else None
+                seen[path] = as_computed(inputs, self.kernel[...], bias, result)
+            return result
 
     def adopt(trained: Any) -> Variables:
+        if isinstance(trained, dict):
+            return trained
         parts: Any = nnx.split(trained, nnx.Param, nnx.RngState, ...)
         return {"params": parts[1], "state": parts[3]}
 
@@ -121,14 +133,18 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
         ]
         network = merged(variables, jax.tree.unflatten(tree, reseeded))
         network.train()
-        return network(x, **call_switches(network.__call__, True)), adopt(network)
+        arguments: dict[str, Any] = call_switches(network.__call__, True)
+        if "rngs" in inspect.signature(network.__call__).parameters:
+            arguments["rngs"] = nnx.Rngs(key)
+        return network(x, **arguments), adopt(network)
 
     def readout(variables: Variables, x: jax.Array) -> tuple[jax.Array, Readout]:
         network = merged(variables, streams)
         network.eval()
+        paths.clear()
         for path, part in nnx.iter_graph(network):
             if type(part) is nnx.Linear:
-                paths[id(part)] = "/".join(map(str, path))
+                paths[id(part)] = "/".join(map(str, path)) or "."
                 object.__setattr__(part, "__class__", Watched)
         seen.clear()
         return network(x, **call_switches(network.__call__, False)), last_layer(seen, layer)
@@ -162,14 +178,17 @@ def from_function(
     )
 
 
+def is_model(model: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # whoever has an NNX module has imported it
+    return isinstance(model, Model | nn.Module) or bool(nnx and isinstance(model, nnx.Module))
+
+
 def as_model(model: Any) -> Model:
+    if not is_model(model):
+        raise ValueError(
+            f"The model is a {type(model).__name__}. Pass a Flax module, or what from_linen, "
+            "from_nnx or from_function returns."
+        )
     if isinstance(model, Model):
         return model
-    if isinstance(model, nn.Module):
-        return from_linen(model)
-    if (nnx := sys.modules.get("flax.nnx")) and isinstance(model, nnx.Module):
-        return from_nnx(model)
-    raise ValueError(
-        f"The model is a {type(model).__name__}. Pass a Flax module, or what from_linen, from_nnx "
-        "or from_function returns."
-    )
+    return from_linen(model) if isinstance(model, nn.Module) else from_nnx(model)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,6 +17,7 @@ Variables = dict[str, Any]  # "params" are trained; anything else is state, such
 SWITCHES = {
     "train": True,
     "training": True,
+    "is_train": True,
     "is_training": True,
     "deterministic": False,
     "use_running_average": False,
@@ -46,12 +48,25 @@ class Model:
     dtype: Any = jnp.float32
 
 
+def as_computed(hidden: jax.Array, kernel: jax.Array, bias: Any, result: jax.Array) -> Readout:
+    """A dense layer's operands in the dtype that it computed in, which its result shows."""
+    return jax.tree.map(lambda a: a.astype(result.dtype), Readout(hidden, kernel, bias))
+
+
 def switches(names: Collection[str], training: bool) -> dict[str, bool]:
     return {name: on == training for name, on in SWITCHES.items() if name in names}
 
 
 def call_switches(function: Callable[..., Any], training: bool) -> dict[str, bool]:
-    return switches(inspect.signature(function).parameters, training)
+    parameters = inspect.signature(function).parameters
+    for name, parameter in parameters.items():
+        like_one = re.search("train|eval|infer|test|determin|dropout", name)
+        if like_one and isinstance(parameter.default, bool) and not switches(parameters, True):
+            raise ValueError(
+                f"The model's argument {name} would never be switched, in training or after it. "
+                f"Name it one of: {', '.join(SWITCHES)}."
+            )
+    return switches(parameters, training)
 
 
 def last_layer(seen: dict[str, Readout], layer: str | None) -> Readout:

@@ -7,7 +7,7 @@ from bvdjax.plots.decomposition import (
     residual,
     save_figures,
 )
-from bvdjax.plots.style import caption, panels, save
+from bvdjax.plots.style import caption, panels, save, width_axis
 
 __all__ = [
     "bias_variance",
@@ -18,4 +18,5 @@ __all__ = [
     "residual",
     "save",
     "save_figures",
+    "width_axis",
 ]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
 
 from bvdjax.plots import style
 from bvdjax.sweeps.store import Run
@@ -101,13 +100,8 @@ def _unit(run: Run) -> str:
 def _frame(run: Run, ax: Axes | None) -> tuple[Axes, pd.DataFrame]:
     ax, table = style.axes(ax), run.to_pandas()
     xlabel = "width of the swept layer" if run.recipe.get("after") else "width (subpredictors)"
-    ax.set(xscale="log", xlabel=xlabel, ylabel=_unit(run), title=style.literal(run.name))
-    if len(table) <= 9:
-        ax.set_xticks(table.width)
-        ax.xaxis.set_minor_locator(NullLocator())
-        ax.tick_params(axis="x", labelsize=8)
-    ax.xaxis.set_major_formatter("{x:g}")
-    return ax, table
+    ax.set(ylabel=_unit(run), title=style.literal(run.name))
+    return style.width_axis(ax, table.width, xlabel), table
 
 
 def _curve(ax: Axes, table: pd.DataFrame, term: str, label: str = "", x: str = "width") -> None:
@@ -139,5 +133,5 @@ def _legend(ax: Axes, twin: Axes | None = None) -> Axes:
         fontsize=8,
         **tight,
     )
-    ax.set_title(ax.get_title(), pad=8 + 12 * rows)
+    ax.set_title(ax.get_title(), pad=30)
     return ax

@@ -43,6 +43,17 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def width_axis(ax: Axes, widths: Any, label: str = "width (subpredictors)") -> Axes:
+    """A logarithmic x axis, ticked at the widths if there are few."""
+    axes(ax).set(xscale="log", xlabel=label)
+    if len(widths) <= 9:
+        ax.set_xticks(widths)
+        ax.set_xticks([], minor=True)
+        ax.tick_params(axis="x", labelsize=8)
+    ax.xaxis.set_major_formatter("{x:g}")
+    return ax
+
+
 def caption(figure: Figure, *runs: Any) -> None:
     """Say under a figure how many trials, which widths and what hardware made it."""
     lines = []

@@ -2,16 +2,19 @@
 
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bvdjax.estimators.losses import LOSSES
 from bvdjax.sweeps.recipe import NETWORK_SETTINGS
 from bvdjax.sweeps.store import Run, environment
+from bvdjax.training.loop import storable
 from bvdjax.training.train import SGD_SETTINGS
 from bvdjax.training.trainer import Trainer
 
@@ -36,8 +39,15 @@ def stored_recipe(
     before = earlier.recipe if earlier else {}
     width = before.get("fingerprint_width", width)
     found = _fingerprints(trainer(width), own_model, own_optimizer)
-    if earlier and any(earlier.environments[0].get(n) != environment("").get(n) for n in TRACERS):
-        found = {name: before.get(name, value) for name, value in found.items()}  # not comparable
+    then, now = earlier.environments[0] if earlier else {}, environment("")
+    if earlier and any(then.get(library) != now.get(library) for library in TRACERS):
+        if doubtful := [name for name in found if before.get(name, found[name]) != found[name]]:
+            warnings.warn(
+                f"{earlier.directory} was begun under other library versions, so a change to your "
+                f"{' or '.join(doubtful)} cannot be ruled out. If you made one, use a new folder.",
+                stacklevel=2,
+            )
+        found = {name: before.get(name, value) for name, value in found.items()}
     return stored | found | ({"fingerprint_width": width} if found else {})
 
 
@@ -69,5 +79,8 @@ def _fingerprints(trainer: Trainer, own_model: bool, own_optimizer: bool) -> dic
 
 
 def _hash(function: Callable[..., Any], *arguments: Any) -> str:
-    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
-    return hashlib.sha256(lowered.as_text().encode()).hexdigest()[:16]
+    traced = jax.jit(function).trace(*arguments)
+    sha = hashlib.sha256(traced.lower(lowering_platforms=("cpu",)).as_text().encode())
+    for constant in storable(traced.jaxpr.consts):  # the text leaves out large arrays
+        sha.update(np.asarray(constant).tobytes())
+    return sha.hexdigest()[:16]

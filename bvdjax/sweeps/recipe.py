@@ -130,8 +130,12 @@ def preset(name: str | None = None, **changes: Any) -> Recipe:
         >>> preset("mnist_corrupt_low", trials=5).subsample
         0.1
     """
-    if name is not None:
-        checks.one_of("preset", name, PRESETS)
-        return PRESETS[name].recipe.replace(**changes)
     dataset = str(changes.get("dataset", "digits"))
-    return (PRESETS[dataset].recipe if dataset in PRESETS else GENERAL).replace(**changes)
+    if name is None and dataset not in PRESETS:
+        return GENERAL.replace(**changes)
+    checks.one_of("preset", name or dataset, PRESETS)
+    recipe = PRESETS[name or dataset].recipe
+    own_loss = "squared_error" if recipe.dataset == "california_housing" else "cross_entropy"
+    if changes.get("loss") not in (None, own_loss):  # the preset's rate suits its own loss only
+        recipe = recipe.replace(learning_rate=None)
+    return recipe.replace(**changes)

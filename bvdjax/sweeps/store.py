@@ -45,7 +45,7 @@ class Run:
         if table not in self.tables:
             raise ValueError(
                 f"The run {self.name} has no {table} yet; it has {list(self.tables)}. Run its "
-                "command again to finish it."
+                "command again to finish it; only a run with record= has a history."
             )
         return self.tables[table].copy()
 
@@ -121,6 +121,11 @@ def environment(device: str) -> dict[str, str]:
     return {"device": device, "python": platform.python_version(), **found}
 
 
+def lock(directory: Path, name: str) -> filelock.BaseFileLock:
+    """A lock on part of a run, which its holder gives up even when killed."""
+    return filelock.FileLock(directory / ".locks" / name)
+
+
 class RunFolder:
     """Creates a run's folder, or reopens it if it holds the same recipe.
 
@@ -145,7 +150,7 @@ class RunFolder:
         self.directory = Path(directory).expanduser()
         new = {"format": FORMAT, "kind": kind, "name": name, "recipe": recipe, "data": data or {}}
         new = json.loads(json.dumps(new | {"environments": [], "tables": []}))
-        with writing(self.directory), self.lock("run"):
+        with writing(self.directory), lock(self.directory, "run"):
             exists = (self.directory / "run.json").exists()
             if not exists and (self.directory / "results.csv").exists():
                 raise ValueError(
@@ -184,10 +189,6 @@ class RunFolder:
         with atomic(self.directory / "run.json") as file:
             file.write(json.dumps(head, indent=1).encode() + b"\n")
 
-    def lock(self, name: str) -> filelock.BaseFileLock:
-        """A lock that its holder gives up even when killed."""
-        return filelock.FileLock(self.directory / ".locks" / name)
-
     def has(self, table: str = "results", **key: Any) -> bool:
         """Whether the table has a row with these values."""
         rows = _read_table(self.directory, table)
@@ -195,7 +196,7 @@ class RunFolder:
 
     def put(self, rows: Any, key: Sequence[str], table: str = "results") -> None:
         """Add rows (a DataFrame, or a list of dicts), replacing any with the same `key` columns."""
-        with writing(self.directory), self.lock("run"):
+        with writing(self.directory), lock(self.directory, "run"):
             head = _read_head(self.directory)
             if table not in head["tables"]:
                 self._write_head(head | {"tables": [*head["tables"], table]})

@@ -15,6 +15,7 @@ from typing import Any
 
 import filelock
 import jax
+import numpy as np
 import optax
 
 from bvdjax import devices
@@ -22,10 +23,12 @@ from bvdjax.data.dataset import Dataset
 from bvdjax.data.load import load_dataset
 from bvdjax.estimators.decomposition import summarise
 from bvdjax.estimators.terms import TERMS
+from bvdjax.files import writing
+from bvdjax.models.adapters import is_model
 from bvdjax.models.networks import CNN, MLP, Network
 from bvdjax.sweeps import identity
 from bvdjax.sweeps.recipe import GENERAL, NETWORK_SETTINGS, Recipe, preset
-from bvdjax.sweeps.store import Run, RunFolder, load_run
+from bvdjax.sweeps.store import Run, RunFolder, load_run, lock
 from bvdjax.training import examples, hosts
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.evaluate import margins_of
@@ -107,6 +110,16 @@ def _precision(recipe: Recipe, data: Dataset, out: str | Path | None) -> str:
     return "bfloat16" if images and devices.has_bfloat16() else "float32"
 
 
+def _outputs(data: Dataset) -> int:
+    if data.loss != "cross_entropy":
+        return data.outputs
+    if data.y_train.size > len(data.y_train):  # one-hot or soft
+        return data.y_train.shape[-1]
+    if min(data.y_train.min(), data.y_test.min()) > 0:
+        raise ValueError("No label is 0, which would add a class. Number the classes from 0.")
+    return data.outputs
+
+
 def network(recipe: Recipe, outputs: int, width: int) -> Network:
     """The recipe's network at one width."""
     common: dict[str, Any] = {"outputs": outputs, "parameterization": recipe.parameterization}
@@ -129,12 +142,12 @@ class _Sweep:
         self.x = examples.inputs(self.data.x_train)
         self.trainer = functools.cache(self._trainer)
         self.own = self.model is not None, self.optimizer is not None
-        if hasattr(self.model, "init") and not isinstance(self.model, type):
+        if self.model is not None and is_model(self.model):
             raise ValueError("model must be a function of the width: lambda width: Net(width).")
 
     def _trainer(self, width: int) -> Trainer:
         data = self.data
-        model = self.model(width) if self.model else network(self.recipe, data.outputs, width)
+        model = self.model(width) if self.model else network(self.recipe, _outputs(data), width)
         trainer = Trainer(
             model,
             self.x,
@@ -150,7 +163,12 @@ class _Sweep:
     def run(self, out: Path, name: str, show: bool) -> Run:
         for width in self.recipe.widths:  # every refusal comes before anything is written
             self.trainer(width)
-        stored, todo = hosts.by_leader(lambda: self._open(out, name))
+
+        def open_alone() -> Any:  # jobs that start together must agree on the fingerprints
+            with writing(out), lock(out, "open"):
+                return self._open(out, name)
+
+        stored, todo = hosts.by_leader(open_alone)
         # Other hosts keep checkpoints on their own disks, where another recipe must not find them.
         tag = json.dumps([stored | {"widths": None}, self.data.digest], sort_keys=True)
         tag = hashlib.sha256(tag.encode()).hexdigest()[:8]
@@ -201,7 +219,7 @@ class _Sweep:
 
     def _claim(self, width: int, wait: bool, held: ExitStack) -> str:
         try:
-            held.enter_context(self.folder.lock(f"width-{width}").acquire(blocking=wait))
+            held.enter_context(lock(self.folder.directory, f"width-{width}").acquire(blocking=wait))
         except filelock.Timeout:
             return "taken"
         return "done" if self.folder.has(width=width) else "mine"
@@ -210,7 +228,7 @@ class _Sweep:
         trainer, checkpoints, began = self.trainer(width), Checkpoints(folder), time.monotonic()
         try:
             outcome = trainer.run(checkpoints, bar.reporter(f"width {width}"))
-            trials = Trials(trainer.loop.model, trainer.draws, outcome)
+            trials = Trials(trainer.loop.model, trainer.draws, outcome, f"At width {width}: ")
             history = [
                 {"width": width, "epoch": epoch, **self._terms(trials, epoch, checkpoints)}
                 for epoch in self.recipe.record
@@ -221,7 +239,12 @@ class _Sweep:
                 "train_loss": float(trials.train_loss.mean()),
             }
             row |= self._terms(trials, None, checkpoints)
-            row |= self.measure(trials, self.data) if self.measure else {}
+            extra = self.measure(trials, self.data) if self.measure else {}
+            if not all(
+                np.asarray(v).dtype.kind in "biuf" and np.ndim(v) == 0 for v in extra.values()
+            ):
+                raise ValueError(f"measure returned {extra}. Return a number for each column.")
+            row |= {column: float(value) for column, value in extra.items()}
             row |= {"seconds": round(time.monotonic() - began, 2), "device": devices.describe()}
             hosts.by_leader(lambda: self._store(row, history))
         except BaseException:

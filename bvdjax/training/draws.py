@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.special import xlogy
 
 from bvdjax import checks
 from bvdjax.training.settings import SOURCES, Training
@@ -110,6 +111,19 @@ class Draws:
         if self.training.label_noise:
             y += self.training.label_noise * rng.standard_normal(y.shape)
         return y.reshape(self.y.shape)
+
+    @functools.cached_property
+    def constant_loss(self) -> float:
+        """The training loss of the best constant prediction, or 0 under a user's own loss."""
+        y, w = self.labels(0).reshape(self.weights.size, -1), self.weights.ravel().astype(float)
+        loss, w = getattr(self.training.loss, "name", self.training.loss), w / w.sum()
+        if y.dtype.kind == "i":
+            shares = np.bincount(y[:, 0], w)
+            return float(-xlogy(shares, shares).sum())
+        mean = w @ y
+        if loss == "squared_error":
+            return float((w @ (y - mean) ** 2).sum())
+        return 0 if loss == "bregman" else float((w @ xlogy(y, y) - xlogy(mean, mean)).sum())
 
     def subset(self, trial: int, masked: bool) -> dict[str, Any]:
         """A trial's data: gathered, or the whole pool with its mask as weights."""

@@ -47,7 +47,14 @@ class Reader:
     def __init__(self, model: Model, variables: Variables, x: np.ndarray) -> None:
         self.x, self.trials = x, len(jax.tree.leaves(variables)[0])
         one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), variables)
-        self.tokens, self.members, self.outputs = examples.output_shape(model, one, x)
+        try:
+            self.tokens, self.members, self.outputs = examples.output_shape(model, one, x)
+        except (TypeError, FlaxError) as error:
+            raise ValueError(
+                f"The model cannot run on x of shape {x.shape} with these parameters "
+                f"({str(error).splitlines()[0]}). Shape x as in training. Pass a list with each "
+                "trial's variables, BatchNorm's included, or stack them on axis 0."
+            ) from error
         hidden = 4 * self.trials * math.prod(self.tokens) * self.members
         per_row = max(hidden, placement.cost(model, one, x).activations)
         most = max(1, BATCH["cpu" if devices.on_cpu() else "accelerator"] // per_row)
@@ -111,18 +118,13 @@ def decompose_model(
         weights: Per row or per token; 0 masks padding. Other arguments are as in `decompose`.
     """
     model, x = as_model(model), examples.inputs(x)
-    try:
-        if isinstance(parameters, list):
-            trials = [model.adopt(trial) for trial in parameters]
-            variables = jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
-        else:
-            variables = model.adopt(parameters)
-        reader = Reader(model, variables, x)
-    except (FlaxError, TypeError) as error:
-        raise ValueError(
-            f"The model cannot be applied to these parameters ({str(error).splitlines()[0]}). Pass "
-            "a list with each trial's variables, BatchNorm's included, or stack them on axis 0."
-        ) from error
+    trials = [model.adopt(trial) for trial in parameters] if isinstance(parameters, list) else []
+    # A list of unlike things is no list of trials, but a stacked model's list of layers.
+    if len({tuple(map(np.shape, jax.tree.leaves(trial))) for trial in trials}) == 1:
+        variables = jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
+    else:
+        variables = model.adopt(parameters)
+    reader = Reader(model, variables, x)
     for path, leaf in jax.tree.leaves_with_path(variables["params"]):
         checks.finite(f"The parameter {jax.tree_util.keystr(path)}", np.asarray(leaf))
     loss = examples.network_loss(loss)

@@ -16,7 +16,7 @@ from bvdjax.training.cpu_convolutions import channels_last
 from bvdjax.training.schedule import shuffled
 from bvdjax.training.settings import Training
 
-BLOW_UP = 10  # a trial whose loss ends this many times above its first has diverged
+BLOW_UP = 10  # a loss that ends this many times above its first, and a constant's, has diverged
 
 
 class Outcome(NamedTuple):
@@ -50,7 +50,8 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _storable(tree: Any) -> Any:
+def storable(tree: Any) -> Any:
+    """The tree with its random keys as plain arrays."""
     return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, tree)
 
 
@@ -76,6 +77,7 @@ class Loop:
     training: Training
     full_batch: bool
     piece: int
+    constant_loss: float
 
     @property
     def passes(self) -> int:
@@ -87,7 +89,7 @@ class Loop:
         slots = len(self.training.record)
         recorded = jax.tree.map(lambda a: jnp.broadcast_to(a, (slots, *a.shape)), variables)
         outcome = Outcome(variables, jnp.float32(jnp.inf), jnp.int32(0), jnp.bool(False), recorded)
-        optimizer = _storable(self.optimizer.init(variables["params"]))
+        optimizer = storable(self.optimizer.init(variables["params"]))
         return State(outcome, variables, optimizer, jnp.float32(jnp.nan))
 
     def advance(self, state: State, subset: Any, x: jax.Array, span: jax.Array) -> State:
@@ -114,7 +116,8 @@ class Loop:
         """Keep these weights if they are the best so far, and notice divergence."""
         old, finite = state.outcome, jnp.isfinite(loss)
         better = loss < old.train_loss if self.training.keep == "best" else finite
-        blown_up = (epoch == self.training.epochs) & (loss > BLOW_UP * state.first_loss)
+        ceiling = BLOW_UP * jnp.maximum(state.first_loss, self.constant_loss)
+        blown_up = (epoch == self.training.epochs) & (loss > ceiling)
         new = _choose(better, old._replace(variables=variables, train_loss=loss, epoch=epoch), old)
         return state._replace(outcome=new._replace(diverged=old.diverged | ~finite | blown_up))
 
@@ -178,7 +181,7 @@ class Loop:
         )
         variables = {**variables, "params": optax.apply_updates(params, updates)}
         first_loss = jnp.where(jnp.isnan(state.first_loss) & (total > 0), loss, state.first_loss)
-        return State(state.outcome, variables, _storable(optimizer), first_loss), loss
+        return State(state.outcome, variables, storable(optimizer), first_loss), loss
 
 
 def _pieces(batch: Batch, most: int) -> Batch:

@@ -27,12 +27,12 @@ def paper_optimizer(training: Training, steps: int, scale: float) -> optax.Gradi
 def mean_field_rate(x: np.ndarray, y: np.ndarray, loss: str) -> float:
     """A rate that trains the mean-field MLP on this data, well inside the edge of stability.
 
-    The loss's curvature grows with the inputs' squared norm, and under Poisson with the counts.
+    The loss's curvature grows with the inputs' squared norm, and in regression with the targets.
     """
     sample = x[:: len(x) // 4096 + 1].astype(np.float64)
     curvature = 1 + (sample**2).sum() / len(sample)
-    if loss == "poisson":
-        curvature *= 1 + float(np.sqrt(np.mean(np.square(y, dtype=np.float64))))
+    if loss != "cross_entropy":
+        curvature *= max(1, float(np.sqrt(np.mean(np.square(y, dtype=np.float64)))))
     return float(f"{(3 if loss == 'cross_entropy' else 0.3) / curvature:.2g}")
 
 

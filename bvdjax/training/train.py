@@ -38,18 +38,29 @@ class Trials:
         variables: The kept weights, with any state beside `"params"`.
         train_loss: The kept epoch's training loss.
         kept_epoch: How many epochs the kept weights had trained.
-        diverged: Whether the loss was ever not finite, or ended over ten times its first value.
+        diverged: Whether the loss was ever not finite, or ended over ten times both its first value
+            and the best constant's loss.
     """
 
-    def __init__(self, model: Model, draws: Draws, outcome: Outcome) -> None:
+    def __init__(self, model: Model, draws: Draws, outcome: Outcome, label: str = "") -> None:
         self._model, self._draws, self._recorded = model, draws, outcome.recorded
         self.variables, self.train_loss, self.kept_epoch, self.diverged = outcome[:4]
+        losses, problem = self.train_loss, ""
+        stuck = (losses > 0.995 * draws.constant_loss).sum() if draws.constant_loss else 0
         if self.diverged.any():
-            warnings.warn(
+            problem = (
                 f"{self.diverged.sum()} of {len(self)} trials diverged. They count with the "
-                "weights that they had kept until then. Lower the learning rate.",
-                stacklevel=3,
+                "weights that they had kept until then. Lower the learning rate."
             )
+        elif len(self) > 1 and (losses == losses[0]).all():
+            problem = "All trials came out the same, so the variances are 0. Lower subsample."
+        elif 2 * stuck > len(self):
+            problem = (
+                f"{stuck} of {len(self)} trials fit no better than a constant. The network may be "
+                "too narrow, the epochs too few, or the learning rate wrong."
+            )
+        if problem:
+            warnings.warn(label + problem, stacklevel=3)
 
     def __len__(self) -> int:
         return len(self.train_loss)

@@ -64,11 +64,13 @@ class Trainer:
         if optimizer is None:
             steps = math.ceil(size / training.batch_size)
             optimizer = paper_optimizer(training, steps, model.rate_scale)
-        elif not isinstance(optimizer, optax.GradientTransformation):
+        elif not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ValueError("optimizer must be an optax optimiser, such as optax.adam(1e-3).")
         rows = len(x) if self.masked else min(size, training.batch_size)
         optimizer = optax.with_extra_args_support(optimizer)
-        self.loop = Loop(model, loss, optimizer, training, full_batch, rows)
+        self.loop = Loop(
+            model, loss, optimizer, training, full_batch, rows, self.draws.constant_loss
+        )
 
         # It runs once, so on a CPU optimising it would take longer than it saves.
         quick = {"xla_backend_optimization_level": 0} if devices.on_cpu() else None
@@ -136,6 +138,7 @@ class Trainer:
     def run(self, checkpoints: Checkpoints, report: Callable[[float], Any]) -> Outcome:
         """Train what is left of every trial. `report` hears the share that is done."""
         self.check_model()
+        devices.float64_devices()  # fails now, not after training, if JAX was denied the host
         in_flight = self.layout.chunk * jax.local_device_count() * self.layout.threads
         in_flight = min(in_flight, len(self.mine)) + 1
         checkpoints.require(self.outcome_bytes + in_flight * placement.nbytes(self._state))
@@ -143,7 +146,7 @@ class Trainer:
         while len(outcomes) < len(self.mine):
             try:
                 self._run_chunks(outcomes, checkpoints, report)
-            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
                 if not placement.out_of_memory(error):
                     raise
                 if (smaller := self.layout.halved(self.loop.model.rowwise)) is None:
