@@ -9,7 +9,7 @@ from experiments.options import Options
 def ensemble(options: Options) -> None:
     """Figure 2: one hidden layer as an ensemble."""
     hidden = [rf"$q_{i} = w_{i}\,h_{i}(x)$" for i in "12m"]
-    inputs, combiner = ["$x_1$", "$x_d$"], [r"$\bar q = \frac{1}{m} \sum_i q_i$"]
+    inputs, combiner = ["$x_1$", "$x_d$"], ["mean of\nthe $q_i$"]
     _flow(options, "figure_2", {"input": inputs, "subpredictors": hidden, "combiner": combiner})
 
 

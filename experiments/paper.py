@@ -34,15 +34,15 @@ FIGURES: dict[str, tuple[list[str], list[Callable[..., Any]]]] = {
     "14": (["california_housing", "california_housing_low"], [TWIN]),
     "15": (["mnist_standard"], [THEOREM, RESIDUAL]),
     "16": (["california_housing_standard"], [THEOREM, RESIDUAL]),
-    "cifar10": (["cifar10", "cifar10_pooled"], [CLASSICAL]),
-    "digits": (["digits"], [CLASSICAL, THEOREM, RESIDUAL]),
+    "both_cnns": (["cifar10", "cifar10_pooled"], [CLASSICAL]),
+    **{name: ([name], [CLASSICAL, THEOREM, RESIDUAL]) for name in bvdjax.PRESETS},
 }
 OTHERS = {"2": diagrams.ensemble, "4": diagrams.procedure, "17": allocation.study}
 
 
 @dataclasses.dataclass(frozen=True)
 class PaperOptions(Options):
-    figure: str = flags.setting("digits", "1 to 17; cifar10 for both of its networks; or digits.")
+    figure: str = flags.setting("digits", "1 to 17, both_cnns, or a preset for its three views.")
 
 
 @flags.plain_errors()
@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
         OTHERS[options.figure](options)
         return
     if options.figure not in FIGURES:
-        raise ValueError(f"No figure {options.figure}. Choose 1 to 17, cifar10 or digits.")
+        raise ValueError(f"No figure {options.figure}. Choose 1 to 17, both_cnns or a preset.")
     presets, views = FIGURES[options.figure]
     runs = [options.run(name, bvdjax.preset(name)) for name in presets]
     cells = [(run, view) for run in runs for view in views]

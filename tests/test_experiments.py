@@ -40,7 +40,7 @@ def test_every_figure_redraws_from_stored_results_alone(tmp_path, monkeypatch):
     drawn = {}
     monkeypatch.setattr(bvdjax, "sweep", None)
     monkeypatch.setattr(bvdjax.plots, "save", lambda f, path: drawn.update({path.name: f}) or [])
-    for figure in [*range(1, 18), "cifar10"]:
+    for figure in [*range(1, 18), "both_cnns"]:
         paper.main([f"--figure={figure}", "--redraw", f"--out={out}"])
         assert all(ax.lines for ax in drawn[f"figure_{figure}"].axes)
     assert len({ax.get_ylim() for ax in drawn["figure_7"].axes}) == 1

@@ -136,7 +136,7 @@ def _block_size(problem: Problem, kind: str, sharing: int, workers: int) -> int:
     if problem.grouping is not None:
         stored += (len(problem.grouping) + members // trials) * outputs
     fits = BLOCK[kind] // (trials * stored * min(sharing, 8))
-    quick = min(fits // 8 if kind == "cpu" else fits, ROOM[kind] // (trials * outputs))
+    quick = min(min(fits // 8, 512) if kind == "cpu" else fits, ROOM[kind] // (trials * outputs))
     blocks = math.ceil(examples / max(min(quick, max(examples // workers, 256)), 1))
     return max(1, min(VECTOR * math.ceil(examples / blocks / VECTOR), fits, examples))
 
