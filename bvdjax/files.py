@@ -25,12 +25,11 @@ def writing(folder: Path) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Open a scratch file that replaces `path` once it is whole and on the disk."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    with writing(path.parent):
-        try:
-            with scratch.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+    try:
+        with scratch.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -128,7 +128,8 @@ def test_trials_draw_their_own_dropout_masks_unless_told_to_share():
         return np.ptp(trials.variables["params"]["head"]["kernel"], axis=0).max()
 
     assert spread(("init", "noise")) > 1e-4
-    assert spread(("init", "noise", "order")) == 0
+    with pytest.warns(match="came out the same"):
+        assert spread(("init", "noise", "order")) == 0
 
 
 def test_one_compilation_serves_short_batches_and_every_stretch(caplog):

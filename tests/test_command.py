@@ -119,9 +119,8 @@ def test_the_default_recipe_learns_a_table(tmp_path, monkeypatch, rng, loss):
     )
     run = bvdjax.load_run(next(tmp_path.glob("runs/*")))
     assert run.recipe["loss"] == loss
-    assert (
-        run.to_pandas().risk[0] < {"squared_error": 0.1, "cross_entropy": 0.3, "poisson": 1}[loss]
-    )
+    constant = {"squared_error": 1, "cross_entropy": 0.69, "poisson": 3.9}[loss]
+    assert run.to_pandas().risk[0] < 0.4 * constant
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bvdjax.files import atomic
+from bvdjax.files import atomic, writing
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 COLOURS = {
@@ -70,6 +70,7 @@ def save(figure: Figure, path: str | Path, formats: Sequence[str] = ("png", "pdf
     paths = [Path(f"{path}.{suffix}") for suffix in formats]
     for target, suffix in zip(paths, formats):
         # Journals refuse Matplotlib's default Type 3 fonts.
-        with matplotlib.rc_context({"pdf.fonttype": 42}), atomic(target) as file:
+        fonts = matplotlib.rc_context({"pdf.fonttype": 42})
+        with fonts, writing(target.parent), atomic(target) as file:
             figure.savefig(file, format=suffix, dpi=160)
     return paths

@@ -47,7 +47,8 @@ class Checkpoints:
     def flush(self) -> None:
         with self._lock:
             for name in list(self._unsaved) if self.folder else ():
-                with atomic(self._path(name)) as file:
+                path = self._path(name)
+                with writing(path.parent), atomic(path) as file:
                     np.savez(file, allow_pickle=False, **_named(self._unsaved[name]()))
                 del self._unsaved[name]
             self._saved_at = time.monotonic()

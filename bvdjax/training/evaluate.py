@@ -46,7 +46,7 @@ class Reader:
 
     def __init__(self, model: Model, variables: Variables, x: np.ndarray) -> None:
         self.x, self.trials = x, len(jax.tree.leaves(variables)[0])
-        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), variables)
+        one = jax.eval_shape(lambda tree: jax.tree.map(lambda a: a[0], tree), variables)
         try:
             self.tokens, self.members, self.outputs = examples.output_shape(model, one, x)
         except (TypeError, FlaxError) as error:
