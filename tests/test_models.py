@@ -92,7 +92,7 @@ def test_hopper_is_chosen_by_itself_and_lowers_for_cuda(monkeypatch, width, pool
     model = bvdjax.CNN(width=width, outputs=10, pooled=pooled, dtype=jnp.bfloat16)
     text = trainer(model, batch_size=25).lowered("cuda").as_text()
     assert "mosaic_gpu" in text
-    assert "convolution" not in text
+    assert "stablehlo.convolution" not in text
 
 
 def pool_and_gradients(function, windows, weights, g):

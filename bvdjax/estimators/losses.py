@@ -25,6 +25,7 @@ Slabs = list[jax.Array]
 Measure = Callable[[Slabs], jax.Array]
 
 MOST_OUTPUTS_UNROLLED = 16
+NEAR = 0.1
 
 
 def slabs(z: jax.Array) -> Slabs:
@@ -37,6 +38,14 @@ def _like(z: jax.Array, other: Slabs) -> Slabs:
 
 def _sum(parts: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.add, (part.sum(0) for part in parts))
+
+
+def _exp_excess(x: jax.Array) -> jax.Array:
+    """`exp(x) - 1 - x` for `|x| < NEAR`, by its series, since the difference would cancel."""
+    series = jnp.zeros_like(x)
+    for k in range(11, 1, -1):
+        series = series * x + 1 / math.factorial(k)
+    return series * x * x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +61,10 @@ class Loss:
     def divergence_from(self, centre: jax.Array) -> Measure:
         """The loss of predictions against another prediction, which stands in for the target."""
         raise NotImplementedError
+
+    def fine_divergence_from(self, centre: jax.Array) -> Measure:
+        """The same at greater cost, for averages, which lie closer together than members do."""
+        return self.divergence_from(centre)
 
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
         """The prediction whose loss against `y` is zero. `near` is any valid prediction."""
@@ -141,6 +154,18 @@ class CrossEntropy(Loss):
         p = jnp.exp(shifted - log_sum)
         return functools.partial(self._kl, p, log_sum - (p * shifted).sum(0))
 
+    def fine_divergence_from(self, centre: jax.Array) -> Measure:
+        coarse, p = self.divergence_from(centre), jax.nn.softmax(centre, 0)
+
+        def measure(z: Slabs) -> jax.Array:
+            step = jnp.concatenate(z) - centre
+            step -= (p * step).sum(0)
+            near = jnp.abs(step).max(0) < NEAR
+            close = jnp.log1p((p * _exp_excess(jnp.where(near, step, 0))).sum(0))
+            return jnp.where(near, close, coarse(z))
+
+        return measure
+
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
         if not jnp.issubdtype(y.dtype, jnp.floating):
             y = jax.nn.one_hot(y[0], len(near), dtype=near.dtype, axis=0)
@@ -185,10 +210,9 @@ class Poisson(Loss):
     def _from(rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
         def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
             step = z - log_rate
-            near = (rate > 0) & (jnp.abs(step) < 0.1)  # where the difference would cancel
-            small = jnp.where(near, step, 0)
-            series = sum(small**k / math.factorial(k) for k in range(11, 1, -1))
-            return jnp.where(near, rate * series, jnp.exp(z) - rate * (1 + step))
+            near = (rate > 0) & (jnp.abs(step) < NEAR)
+            close = rate * _exp_excess(jnp.where(near, step, 0))
+            return jnp.where(near, close, jnp.exp(z) - rate * (1 + step))
 
         return _sum(map(one, _like(rate, z), _like(log_rate, z), z))
 

@@ -55,13 +55,13 @@ def margins(problem: Problem, loss: Loss, dtype: Any, room: int) -> dict[str, Ma
     y = problem.targets if problem.truth is None else problem.truth
     error = None if y is None else loss.error_from(target(y))
 
-    def gap_from(centre: jax.Array) -> Measure:
+    def gap_from(centre: jax.Array, fine: bool = False) -> Measure:
         if isinstance(loss, ZeroOne) and error:
             return lambda z: error(z) - error([centre])
-        return loss.divergence_from(centre)
+        return loss.fine_divergence_from(centre) if fine else loss.divergence_from(centre)
 
     centre = loss.mean(members.combiner, 1)
-    from_combiner, from_centre = gap_from(members.combiner), gap_from(centre)
+    from_combiner, from_centre = gap_from(members.combiner), gap_from(centre, fine=True)
 
     @jax.checkpoint
     def one_member(part: Any) -> dict[str, tuple[jax.Array, jax.Array]]:
