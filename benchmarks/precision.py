@@ -9,6 +9,7 @@ from benchmarks.measure import show
 from bvdjax.cli.double_descent import folder
 
 TERMS = ["risk", "bias", "variance", "diversity", "residual", "ensemble_bias", "ensemble_variance"]
+SEEDS = (1, 2, 3, 4)
 
 
 def run(presets: tuple[str, ...], widths: tuple[int, ...], data_dir: str | None) -> None:
@@ -23,7 +24,7 @@ def run(presets: tuple[str, ...], widths: tuple[int, ...], data_dir: str | None)
         base = terms("float32", 0)
         changes: dict[str, Any] = {
             "bfloat16": (terms("bfloat16", 0) / base - 1).abs(),
-            "seed": sum((terms("float32", seed) / base - 1).abs() for seed in (1, 2)) / 2,
+            "seed": sum((terms("float32", seed) / base - 1).abs() for seed in SEEDS) / len(SEEDS),
         }
         table = 100 * pd.concat(changes, names=["change"])
         show(f"{name}: % change from float32 at seed 0", table.reset_index())
