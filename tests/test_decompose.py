@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import bvdjax
 from bvdjax import Readout, decompose
-from bvdjax.estimators import decompose as streaming
+from bvdjax.estimators import blocks
 from bvdjax.estimators.terms import TERMS
 
 LOSSES = ["squared_error", "cross_entropy", "poisson"]
@@ -76,7 +76,10 @@ def test_matches_the_papers_sums(loss, seed, scale):
     assert result.residual == pytest.approx(result.bias - result.diversity, abs=1e-12 * size)
 
 
-@pytest.mark.parametrize("classes", [3, 20])  # either side of where the classes are unrolled
+CLASSES = [3, 19, 20]  # a slab for each, one slab for all, and slabs of two
+
+
+@pytest.mark.parametrize("classes", CLASSES)
 @pytest.mark.parametrize("kind", ["huge", "float32", "offset", "confident", "masked"])
 def test_cross_entropy_stays_exact(rng, kind, classes):
     z, y = case(rng, "cross_entropy", (*SHAPE[:3], classes))
@@ -88,6 +91,25 @@ def test_cross_entropy_stays_exact(rng, kind, classes):
         "masked": z - 1e9 * np.eye(classes)[(y + 1) % classes],
     }[kind]
     oracle.assert_terms(decompose(z, y, "cross_entropy"), z, y, "cross_entropy")
+
+
+@pytest.mark.parametrize("classes", CLASSES)
+def test_a_confident_readout_stays_exact(rng, classes):
+    hidden, y = rng.uniform(1, 1.1, size=(3, 6, 4)), np.ones(6, int)
+    readout = Readout(hidden, rng.normal(size=(3, 4, classes)) / 4 + 10 * np.eye(classes)[1])
+    result = decompose(readout, y, "cross_entropy")
+    assert result.variance < 1e-15
+    oracle.assert_terms(result, readout.subpredictors(), y, "cross_entropy")
+
+
+@pytest.mark.parametrize("classes", CLASSES)
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_no_logit_that_is_not_finite_gets_through(rng, classes, bad):
+    for where in range(classes):
+        z, y = case(rng, "cross_entropy", (*SHAPE[:3], classes))
+        z[1, 2, 3, where] = bad
+        with pytest.raises(ValueError, match=rf"holds {bad} at index \(1, 2, 3, {where}\)"):
+            decompose(z, y, "cross_entropy")
 
 
 def test_squared_error_stays_exact_far_from_zero(rng):
@@ -105,20 +127,25 @@ def test_poisson_stays_exact_at_large_counts(rng):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_streamed_readout_matches_the_sums(rng, loss, monkeypatch):
-    monkeypatch.setitem(streaming.BLOCK, "cpu", 100)  # several blocks, the last one ragged
-    hidden, kernel, bias = (rng.normal(size=s) for s in [(3, 11, 4), (3, 4, 3), (3, 3)])
-    z = 4 * np.einsum("tnm,tmc->tmnc", hidden, kernel) + bias[:, None, None]
+@pytest.mark.parametrize("dense", [False, True])
+def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
+    # Blocks of three examples, and members four at a time: the last of each is ragged.
+    monkeypatch.setattr(blocks, "_block_size", lambda *_: 3)
+    monkeypatch.setitem(blocks.ROOM, "cpu", 4 * 27)
+    hidden, kernel, bias = (rng.normal(size=s) for s in [(3, 11, 7), (3, 7, 3), (3, 3)])
+    z = 7 * np.einsum("tnm,tmc->tmnc", hidden, kernel / 2) + bias[:, None, None]
     y, weights = case(rng, loss, z.shape)[1], rng.random(11)
     expected = oracle.per_example(z, y, loss)
-    readout = Readout(hidden, kernel, bias)
-    each = decompose(readout, y, loss, per_example=True)
-    mean = decompose(readout, y, loss, example_weights=weights)
-    units = decompose(readout, y, loss, example_weights=weights, per_member=True)
+    predictions = z if dense else Readout(hidden, kernel / 2, bias)
+    each = decompose(predictions, y, loss, per_example=True)
+    mean = decompose(predictions, y, loss, example_weights=weights)
+    units = decompose(predictions, y, loss, example_weights=weights, per_member=True)
     for name, values in expected.items():
         np.testing.assert_allclose(getattr(each, name), values, 1e-9)
         np.testing.assert_allclose(getattr(mean, name), np.average(values, weights=weights), 1e-9)
         np.testing.assert_allclose(getattr(units, name).mean(), getattr(mean, name), 1e-9)
+    last = oracle.per_example(z[:, 6:], y, loss)["variance"]
+    assert units.variance[6] == pytest.approx(np.average(last, weights=weights), rel=1e-9)
 
 
 def test_terms_per_member(rng):

@@ -3,8 +3,8 @@
 In those coordinates every centroid is a mean, so a loss only has to supply its divergence.
 
 Losses take their arguments as `Slabs`: an array with the outputs on its first axis, cut along that
-axis into a list. One slab always works. A slab per output lets XLA fuse a whole divergence into one
-loop over examples, which is about three times faster when there are few outputs.
+axis into a list of equal parts. One slab always works. Several are combined element by element,
+which XLA fuses into one loop over examples, and runs several times faster than a reduction.
 """
 
 import dataclasses
@@ -20,32 +20,21 @@ from jax import lax
 from jax.scipy.special import xlogy
 
 from bvdjax import checks
+from bvdjax.estimators.arithmetic import PLAIN, Arithmetic, polynomial
 
 Slabs = list[jax.Array]
 Measure = Callable[[Slabs], jax.Array]
 
-MOST_OUTPUTS_UNROLLED = 16
 NEAR = 0.1
-
-
-def slabs(z: jax.Array) -> Slabs:
-    return list(jnp.split(z, len(z))) if len(z) <= MOST_OUTPUTS_UNROLLED else [z]
 
 
 def _like(z: jax.Array, other: Slabs) -> Slabs:
     return list(jnp.split(z, len(other)))
 
 
-def _sum(parts: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.add, (part.sum(0) for part in parts))
-
-
 def _exp_excess(x: jax.Array) -> jax.Array:
     """`exp(x) - 1 - x` for `|x| < NEAR`, by its series, since the difference would cancel."""
-    series = jnp.zeros_like(x)
-    for k in range(11, 1, -1):
-        series = series * x + 1 / math.factorial(k)
-    return series * x * x
+    return polynomial([1 / math.factorial(k) for k in range(2, 12)], x) * x * x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +42,11 @@ class Loss:
     """A Bregman loss. Methods return a function, so that work on the fixed side is done once."""
 
     name: ClassVar[str]
+    separable: ClassVar[bool] = False  # whether it is a sum of one loss per output
+    arithmetic: Arithmetic = dataclasses.field(default=PLAIN, kw_only=True, repr=False)
+
+    def _sum(self, parts: Iterable[jax.Array]) -> jax.Array:
+        return self.arithmetic.sum(functools.reduce(jnp.add, parts))
 
     def error_from(self, y: jax.Array) -> Measure:
         """The loss of predictions against the targets `y`, `[output, ..., example]`."""
@@ -73,7 +67,7 @@ class Loss:
     def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
         """The centroid of `z` along an axis (Definition 1). `weights` sum to one."""
         if weights is None:
-            return z.mean(axis, keepdims=True)
+            return jnp.expand_dims(self.arithmetic.sum(z, axis=axis), axis) / z.shape[axis]
         weights = jnp.expand_dims(weights, [a for a in range(z.ndim) if a != axis])
         return (z * weights).sum(axis, keepdims=True)
 
@@ -101,9 +95,10 @@ class SquaredError(Loss):
     """`(y - z)^2`, summed over outputs."""
 
     name = "squared_error"
+    separable = True
 
     def error_from(self, y: jax.Array) -> Measure:
-        return lambda z: _sum((a - b) ** 2 for a, b in zip(_like(y, z), z))
+        return lambda z: self._sum((a - b) ** 2 for a, b in zip(_like(y, z), z))
 
     def divergence_from(self, centre: jax.Array) -> Measure:
         return self.error_from(centre)
@@ -120,23 +115,28 @@ class CrossEntropy(Loss):
 
     name = "cross_entropy"
 
-    @staticmethod
-    def _log_softmax(z: Slabs) -> tuple[Slabs, jax.Array]:
+    def _log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
         """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
+        do = self.arithmetic
         # The largest class adds exactly 1 to the sum. Leaving it out keeps the others' digits.
-        if len(z) > 1:
-            top, others = z[0][0], []
-            for part in z[1:]:
-                others.append(jnp.minimum(top, part))
-                top = jnp.maximum(top, part[0])
-            return [part - top for part in z], jnp.log1p(_sum(jnp.exp(o - top) for o in others))
-        shifted = z[0] - lax.stop_gradient(z[0].max(0))
-        is_top = (shifted == 0).astype(shifted.dtype)
-        return [shifted], jnp.log1p((jnp.exp(shifted) - is_top).sum(0) + (is_top.sum(0) - 1))
+        leaders, others = z[0], []
+        for part in z[1:]:
+            others.append(do.minimum(leaders, part))
+            leaders = do.maximum(leaders, part)
+        if len(leaders) == 1:
+            top = do.stored(leaders[0])
+            rest = self._sum(do.exp(part - top) for part in others)
+        else:
+            top = lax.stop_gradient(do.max(leaders))
+            lead = do.below(leaders, top)
+            is_top = (lead == 0).astype(top.dtype)
+            rest = self._sum([do.exp(lead) - is_top, *(do.exp(part - top) for part in others)])
+            rest += do.sum(is_top) - 1
+        return [do.below(part, top) for part in z], do.stored(do.log1p(do.stored(rest)))
 
     def _kl(self, p: jax.Array, entropy: jax.Array, z: Slabs) -> jax.Array:
         shifted, log_sum = self._log_softmax(z)
-        return log_sum - _sum(a * b for a, b in zip(_like(p, z), shifted)) - entropy
+        return log_sum - self._sum(a * b for a, b in zip(_like(p, z), shifted)) - entropy
 
     def error_from(self, y: jax.Array) -> Measure:
         if jnp.issubdtype(y.dtype, jnp.floating):
@@ -149,20 +149,24 @@ class CrossEntropy(Loss):
 
         return from_labels
 
-    def divergence_from(self, centre: jax.Array) -> Measure:
+    def _softmax(self, centre: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The probabilities and their entropy."""
         (shifted,), log_sum = self._log_softmax([centre])
-        p = jnp.exp(shifted - log_sum)
-        return functools.partial(self._kl, p, log_sum - (p * shifted).sum(0))
+        p = self.arithmetic.stored(self.arithmetic.exp(shifted - log_sum))
+        return p, log_sum - self._sum([p * shifted])
+
+    def divergence_from(self, centre: jax.Array) -> Measure:
+        return functools.partial(self._kl, *self._softmax(centre))
 
     def fine_divergence_from(self, centre: jax.Array) -> Measure:
-        coarse, p = self.divergence_from(centre), jax.nn.softmax(centre, 0)
+        p, entropy = self._softmax(centre)
 
         def measure(z: Slabs) -> jax.Array:
             step = jnp.concatenate(z) - centre
-            step -= (p * step).sum(0)
-            near = jnp.abs(step).max(0) < NEAR
-            close = jnp.log1p((p * _exp_excess(jnp.where(near, step, 0))).sum(0))
-            return jnp.where(near, close, coarse(z))
+            step -= self._sum([p * step])
+            near = self.arithmetic.max(jnp.abs(step)) < NEAR
+            close = self.arithmetic.log1p(self._sum([p * _exp_excess(jnp.where(near, step, 0))]))
+            return jnp.where(near, close, self._kl(p, entropy, z))
 
         return measure
 
@@ -172,7 +176,7 @@ class CrossEntropy(Loss):
         return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
 
     def offset(self, z: jax.Array, first: jax.Array) -> jax.Array:
-        return lax.stop_gradient(functools.reduce(jnp.maximum, (p.max(0) for p in slabs(z))))
+        return lax.stop_gradient(self.arithmetic.max(z))
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""
@@ -205,16 +209,16 @@ class Poisson(Loss):
     """`y log(y / rate) - y + rate`, half the deviance, where predictions are log-rates."""
 
     name = "poisson"
+    separable = True
 
-    @staticmethod
-    def _from(rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
+    def _from(self, rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
         def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
             step = z - log_rate
             near = (rate > 0) & (jnp.abs(step) < NEAR)
             close = rate * _exp_excess(jnp.where(near, step, 0))
             return jnp.where(near, close, jnp.exp(z) - rate * (1 + step))
 
-        return _sum(map(one, _like(rate, z), _like(log_rate, z), z))
+        return self._sum(map(one, _like(rate, z), _like(log_rate, z), z))
 
     def error_from(self, y: jax.Array) -> Measure:
         return functools.partial(self._from, y, self.link(y, y))

@@ -12,7 +12,7 @@ from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import margins
 
 # How many predictions to hold at once: what suits a core's cache, and what fills an accelerator.
-ROOM = {"cpu": 2**16, "accelerator": 2**24}
+ROOM = {"cpu": 2**14, "accelerator": 2**24}
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from jax import lax
 
 from bvdjax import checks, devices
 from bvdjax.estimators.arguments import Problem, checked
-from bvdjax.estimators.decompose import all_finite, join, measure
+from bvdjax.estimators.blocks import all_finite, join, measure
 from bvdjax.estimators.decomposition import Decomposition, summarise
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import Margins
@@ -128,7 +128,7 @@ def decompose_model(
     for path, leaf in jax.tree.leaves_with_path(variables["params"]):
         checks.finite(f"The parameter {jax.tree_util.keystr(path)}", np.asarray(leaf))
     loss = examples.network_loss(loss)
-    found = margins_of(reader, y, loss, weights, truth, member_weights, groups)
+    found = margins_of(reader, y, loss, weights, truth, member_weights, groups, per_member)
     return summarise(
         *found, loss, per_example=per_example, per_member=per_member, unbiased=unbiased
     )
@@ -142,6 +142,7 @@ def margins_of(
     truth: Any = None,
     member_weights: Any = None,
     groups: Any = None,
+    per_member: bool = False,
     saved: tuple[Checkpoints, str] | None = None,
 ) -> tuple[dict[str, Margins], np.ndarray]:
     """The terms' margins, and the examples' weights. `saved` names a checkpoint to keep."""
@@ -162,7 +163,7 @@ def margins_of(
             readout, cut(y), loss, truth=cut(truth), member_weights=member_weights, groups=groups
         )[0]
         real = cut(by_row).ravel() * (at < rows).repeat(tokens)
-        part = measure(problem._replace(example_weights=real), loss)
+        part = measure(problem._replace(example_weights=real), loss, per_member)
         found = join([found, part]) if found else part
         checkpoints.offer({name: found.copy})
     found = {k: v._replace(by_example=v.by_example[: rows * tokens]) for k, v in found.items()}
