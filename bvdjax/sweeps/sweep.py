@@ -37,6 +37,7 @@ from bvdjax.training.train import SGD_SETTINGS, Trials, refuse_unused
 from bvdjax.training.trainer import Trainer
 
 Measure = Callable[[Trials, Dataset], Mapping[str, float]]
+SPARE = 10**8  # predictions that the estimator streams in a tenth of the time it takes to compile
 
 
 def sweep(
@@ -179,7 +180,7 @@ class _Sweep:
                 bar.say(note)
             bar.warn_if_long("Shrink it with --trials, --widths or --epochs.")
             for width in todo:
-                compiler.submit(self.trainer(width).compile)  # while earlier widths train
+                compiler.submit(self.trainer(width).prepare)  # while earlier widths train
             queue = [(width, False) for width in todo]
             try:
                 for width, wait in queue:
@@ -259,8 +260,10 @@ class _Sweep:
         data, loss = self.data, examples.network_loss(self.recipe.loss)
         saved = checkpoints, f"terms-{epoch}-{jax.process_index()}"
         reader = trials.reader(data.x_test, epoch)
+        spare = SPARE // (1 + len(self.recipe.record))
         found = summarise(
-            *margins_of(reader, data.y_test, loss, data.weights_test, saved=saved), loss
+            *margins_of(reader, data.y_test, loss, data.weights_test, saved=saved, spare=spare),
+            loss,
         )
         names = [name for name in TERMS if name not in ("noise", "disagreement")]
         errors = {f"{name}_se": getattr(found.standard_error, name) for name in names}

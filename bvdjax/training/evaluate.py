@@ -26,6 +26,7 @@ from bvdjax.training.checkpoints import Checkpoints
 
 # Bytes, at most, of all trials' hidden units for one batch, and of one trial's activations.
 BATCH = {"cpu": 2**26, "accelerator": 2**29}
+MOST_SLOTS = 256
 
 
 @functools.lru_cache(maxsize=8)
@@ -144,12 +145,19 @@ def margins_of(
     groups: Any = None,
     per_member: bool = False,
     saved: tuple[Checkpoints, str] | None = None,
+    spare: int = 0,
 ) -> tuple[dict[str, Margins], np.ndarray]:
-    """The terms' margins, and the examples' weights. `saved` names a checkpoint to keep."""
+    """The terms' margins, and the examples' weights.
+
+    Args:
+        saved: Names a checkpoint to keep.
+        spare: How many predictions may go to waste so that narrow models share one compilation.
+    """
     shape = len(reader.x), reader.tokens, reader.outputs
     y, by_row = examples.targets(y, weights, loss, *shape)
     truth = truth if truth is None else examples.targets(truth, weights, loss, *shape)[0]
     rows, tokens = by_row.shape
+    slots = _slots(reader, spare)
     checkpoints, name = saved or (Checkpoints(), "")
     found = checkpoints.load(name, dict.fromkeys(TERMS, Margins(*np.zeros((3, 1)))))
     start = len(found["risk"].by_example) // tokens if found else 0
@@ -163,7 +171,9 @@ def margins_of(
             readout, cut(y), loss, truth=cut(truth), member_weights=member_weights, groups=groups
         )[0]
         real = cut(by_row).ravel() * (at < rows).repeat(tokens)
-        part = measure(problem._replace(example_weights=real), loss, per_member)
+        part = measure(_filled(problem, slots)._replace(example_weights=real), loss, per_member)
+        if slots:
+            part = {k: v._replace(by_member=v.by_member[: reader.members]) for k, v in part.items()}
         found = join([found, part]) if found else part
         checkpoints.offer({name: found.copy})
     found = {k: v._replace(by_example=v.by_example[: rows * tokens]) for k, v in found.items()}
@@ -174,3 +184,23 @@ def margins_of(
             stacklevel=3,
         )
     return found, by_row.ravel()
+
+
+def _slots(reader: Reader, spare: int) -> int:
+    """A count of members that does not depend on the model's, or 0 if the model has more."""
+    per_member = reader.trials * len(reader.x) * math.prod(reader.tokens)
+    most = min(MOST_SLOTS, spare // (per_member * reader.outputs), BATCH["cpu"] // (4 * per_member))
+    return most if reader.members <= most else 0
+
+
+def _filled(problem: Problem, slots: int) -> Problem:
+    """A readout's members, followed up to `slots` by copies of them that have no weight."""
+    if not slots:
+        return problem
+    (hidden, kernel, bias), members = problem.predictions, problem.shape.members
+    index = np.arange(slots) % members
+    kernel = np.asarray(kernel, np.float64) * (members / slots)  # as units scale by their count
+    return problem._replace(
+        predictions=Readout(hidden.take(index, 2), kernel.take(index, 1), bias),
+        member_weights=(np.arange(slots) < members) / members,
+    )

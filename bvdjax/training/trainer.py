@@ -123,6 +123,11 @@ class Trainer:
                 self._compiled[self.layout] = self.lowered().compile(options)
             return self._compiled[self.layout]
 
+    def prepare(self) -> None:
+        """Compile all that `run` needs."""
+        self._start.lower(self.draws.key("init", 0), self._sample).compile()
+        self.compile()
+
     def check_model(self) -> None:
         first, last = self._first_state.variables, self.draws.trials - 1
         if not self.network:
