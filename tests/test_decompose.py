@@ -148,6 +148,17 @@ def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
     assert units.variance[6] == pytest.approx(np.average(last, weights=weights), rel=1e-9)
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", "poisson"])
+def test_the_form_for_accelerators_matches_the_sums(rng, loss, monkeypatch):
+    monkeypatch.setattr(blocks, "_kind", lambda place: "accelerator")
+    monkeypatch.setitem(blocks.BLOCK, "accelerator", 50)
+    readout = Readout(*(jnp.asarray(rng.normal(size=s)) for s in [(3, 6, 4), (3, 4, 3), (3, 3)]))
+    exact = Readout(*(np.asarray(a, float) for a in readout)).subpredictors()
+    y, rounded = case(rng, loss)[1], readout.subpredictors()
+    oracle.assert_terms(decompose(readout, y, loss), exact, y, loss)
+    oracle.assert_terms(decompose(rounded, y, loss), np.asarray(rounded), y, loss)
+
+
 def test_terms_per_member(rng):
     z, y = case(rng, "squared_error")
     result = decompose(z, y, "squared_error", per_member=True)

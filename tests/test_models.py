@@ -16,6 +16,41 @@ KEY = jax.random.key(0)
 PARAMETERIZATIONS = ["standard", "mean_field", "maximal_update"]
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """Take the forms that a GPU or TPU gets, where the CPU has its own."""
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_form(request):
+    if request.param == "accelerator":
+        request.getfixturevalue("as_on_an_accelerator")
+
+
+@pytest.mark.usefixtures("either_form")
+@pytest.mark.parametrize(("inner", "width", "outputs"), [(70, 5, 1), (5, 70, 1), (70, 70, 3)])
+def test_mlp_matches_plain_products_in_value_and_gradient(rng, inner, width, outputs):
+    x = rng.normal(size=(7, 4)).astype("f")
+    model = bvdjax.MLP(width=width, outputs=outputs, inner=(inner,))
+
+    def plain(variables, x):
+        p = variables["params"]
+        return jax.nn.relu(jax.nn.relu(x @ p["inner_0"]) @ p["units"]) @ p["output"]
+
+    assert_same_value_and_gradient(model, plain, x)
+
+
+def assert_same_value_and_gradient(model, plain, x):
+    variables = jax.jit(model.init)(KEY, x)
+    with jax.default_matmul_precision("highest"):
+        ours, theirs = (
+            jax.jit(jax.value_and_grad(lambda v, f=f: jnp.sin(f(v, x)).sum()))(variables)
+            for f in (model.apply, plain)
+        )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
+
+
 @pytest.mark.parametrize("parameterization", PARAMETERIZATIONS)
 def test_mlp_follows_table_1(rng, parameterization):
     x = rng.normal(size=(7, 50)).astype("f")
@@ -51,6 +86,7 @@ def test_the_combiner_of_the_subpredictors_is_the_output(rng, parameterization, 
     np.testing.assert_allclose(members.mean(0), outputs, atol=1e-5)
 
 
+@pytest.mark.usefixtures("either_form")
 @pytest.mark.parametrize("pooled", [False, True])
 def test_cnn_matches_lax_convolutions_in_value_and_gradient(rng, pooled):
     x = rng.normal(size=(3, 9, 8, 3)).astype("f")
@@ -70,27 +106,22 @@ def test_cnn_matches_lax_convolutions_in_value_and_gradient(rng, pooled):
             h = lax.reduce_window(h, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
         return layer(h, p["units"]).mean((1, 2)) @ p["output"]
 
-    variables = jax.jit(model.init)(KEY, x)
-    with jax.default_matmul_precision("highest"):
-        ours, theirs = (
-            jax.jit(jax.value_and_grad(lambda v, f=f: jnp.sin(f(v, x)).sum()))(variables)
-            for f in (model.apply, plain)
-        )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
+    assert_same_value_and_gradient(model, plain, x)
 
 
-def trainer(model, size=32, **settings):
+def trainer(model, size=32, chunk=3, **settings):
     x, y = np.zeros((60, size, size, 3), "f"), np.arange(60) % 10
     made = Trainer(model, x, y, Training(loss="cross_entropy", trials=3, **settings))
-    made.layout = made.layout._replace(chunk=3, piece=60)
+    made.layout = made.layout._replace(chunk=chunk, piece=60)
     return made
 
 
-@pytest.mark.parametrize(("width", "pooled"), [(8, False), (200, True)])
-def test_hopper_is_chosen_by_itself_and_lowers_for_cuda(monkeypatch, width, pooled):
+@pytest.mark.usefixtures("as_on_an_accelerator")
+@pytest.mark.parametrize(("width", "pooled", "chunk"), [(8, False, 3), (200, True, 1)])
+def test_hopper_is_chosen_by_itself_and_lowers_for_cuda(monkeypatch, width, pooled, chunk):
     monkeypatch.setattr(devices, "capability", lambda: 9.0)
     model = bvdjax.CNN(width=width, outputs=10, pooled=pooled, dtype=jnp.bfloat16)
-    text = trainer(model, batch_size=25).lowered("cuda").as_text()
+    text = trainer(model, chunk=chunk, batch_size=25).lowered("cuda").as_text()
     assert "mosaic_gpu" in text
     assert "stablehlo.convolution" not in text
 
@@ -143,6 +174,7 @@ def test_padding_and_batching_around_the_kernel(rng, monkeypatch):
     assert_fused_matches_portable(rng, 5, 9, 3)
 
 
+@pytest.mark.usefixtures("as_on_an_accelerator")
 @pytest.mark.parametrize("network", [bvdjax.MLP, bvdjax.CNN])
 def test_training_lowers_for_tpu_without_float64(network):
     text = trainer(network(width=8, outputs=10, dtype=jnp.bfloat16), 8).lowered("tpu").as_text()
@@ -150,6 +182,7 @@ def test_training_lowers_for_tpu_without_float64(network):
     assert "f64" not in text
 
 
+@pytest.mark.usefixtures("as_on_an_accelerator")
 @pytest.mark.parametrize("loss", ["squared_error", "cross_entropy", "poisson"])
 def test_the_estimators_lower_for_tpu_at_full_precision(loss):
     model, x = bvdjax.MLP(width=8, outputs=3), np.zeros((5, 4), "f")

@@ -14,6 +14,7 @@ import pytest
 from sklearn.datasets import load_diabetes
 
 import bvdjax
+from bvdjax import devices
 from bvdjax.estimators.terms import TERMS
 from bvdjax.sweeps.sweep import network
 from bvdjax.training import checkpoints, evaluate, trainer
@@ -92,10 +93,11 @@ def test_a_change_to_your_own_model_or_optimiser_is_refused(tmp_path):
     with pytest.raises(ValueError, match="different run: model is"):
         call(shift=1)
     head = json.loads((tmp_path / "run.json").read_text())
-    head["environments"][0]["optax"] = "0.0"
-    (tmp_path / "run.json").write_text(json.dumps(head))
-    with pytest.warns(match="change to your optimizer cannot be ruled out"):
-        call(rate=0.02)
+    for library in "optax", "bvdjax":  # whose code is part of what a fingerprint hashes
+        older = head | {"environments": [head["environments"][0] | {library: "0.0"}]}
+        (tmp_path / "run.json").write_text(json.dumps(older))
+        with pytest.warns(match="change to your optimizer cannot be ruled out"):
+            call(rate=0.02)
 
 
 def test_the_default_rate_suits_unscaled_targets_and_another_loss():
@@ -209,7 +211,7 @@ ROWS = {"digits": 1200, "cifar10": 50000, "california_housing": 12384}
 
 
 @pytest.mark.parametrize("name", bvdjax.PRESETS)
-def test_each_preset_runs_in_a_tiny_form(name, rng):
+def test_each_preset_runs_in_a_tiny_form(name, rng, monkeypatch):
     recipe, _, operations = bvdjax.PRESETS[name]
     x = rng.random((200, *SHAPES.get(recipe.dataset, (28, 28, 1))), np.float32)
     regression = recipe.dataset == "california_housing"
@@ -220,6 +222,7 @@ def test_each_preset_runs_in_a_tiny_form(name, rng):
     assert row.variance > 0
     assert row.risk == pytest.approx(row.bias + row.variance - row.diversity)
 
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)  # where every layer is a product
     narrow, wide = (
         Trainer(network(recipe, data.outputs, width), x, y, recipe.replace(loss=loss)).cost.flops
         for width in (10, 20)

@@ -49,10 +49,13 @@ _STACKED = {
 }
 
 
+def _kind(place: Any) -> str:
+    return "cpu" if place.platform == "cpu" else "accelerator"
+
+
 def measure(problem: Problem, loss: Loss, per_member: bool) -> dict[str, Margins]:
-    examples = problem.shape.examples
-    places = devices.float64_devices()
-    kind = "cpu" if places[0].platform == "cpu" else "accelerator"
+    examples, places = problem.shape.examples, devices.float64_devices()
+    kind = _kind(places[0])
     if kind == "cpu":  # slices of NumPy arrays are views
         problem = jax.tree.map(np.asarray, problem)
     sharing = devices.cores() if kind == "cpu" else 1

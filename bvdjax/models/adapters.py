@@ -12,7 +12,15 @@ import jax
 from flax.errors import InvalidRngError, ModifyScopeVariableError
 
 from bvdjax.estimators.readout import Readout
-from bvdjax.models.model import Model, Variables, as_computed, call_switches, last_layer, switches
+from bvdjax.models.model import (
+    Model,
+    Variables,
+    as_computed,
+    call_switches,
+    is_key,
+    last_layer,
+    switches,
+)
 from bvdjax.models.networks import Network
 
 
@@ -126,9 +134,7 @@ def from_nnx(module: Any, *, layer: str | None = None) -> Model:
     def apply(variables: Variables, x: jax.Array, key: jax.Array) -> tuple[jax.Array, Variables]:
         leaves, tree = jax.tree.flatten(streams)
         reseeded = [
-            jax.random.split(jax.random.fold_in(key, i), leaf.shape)
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            else leaf
+            jax.random.split(jax.random.fold_in(key, i), leaf.shape) if is_key(leaf) else leaf
             for i, leaf in enumerate(leaves)
         ]
         network = merged(variables, jax.tree.unflatten(tree, reseeded))

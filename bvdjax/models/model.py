@@ -53,6 +53,10 @@ def as_computed(hidden: jax.Array, kernel: jax.Array, bias: Any, result: jax.Arr
     return jax.tree.map(lambda a: a.astype(result.dtype), Readout(hidden, kernel, bias))
 
 
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def switches(names: Collection[str], training: bool) -> dict[str, bool]:
     return {name: on == training for name, on in SWITCHES.items() if name in names}
 

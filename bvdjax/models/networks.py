@@ -9,9 +9,8 @@ import jax.numpy as jnp
 
 from bvdjax import checks, devices
 from bvdjax.estimators.readout import Readout
+from bvdjax.models import PARAMETERIZATIONS
 from bvdjax.models.convolution import convolve, patches, pooled_relu
-
-PARAMETERIZATIONS = ("standard", "mean_field", "maximal_update")
 
 
 class Network(nn.Module, kw_only=True):
@@ -70,6 +69,8 @@ class Network(nn.Module, kw_only=True):
     def __call__(self, x: jax.Array) -> jax.Array:
         """The outputs, `[example, output]`: values, logits or log-rates."""
         hidden, kernel, beta = self._last_layer(x)
+        if self.outputs == 1 and devices.on_cpu():  # where a matrix times a vector is slow
+            return beta * (kernel.astype(jnp.float32) * hidden).sum(0)[:, None]
         return beta * _product("mc,mn->cn", kernel, hidden, jnp.float32).T
 
     def readout(self, x: jax.Array) -> Readout:
@@ -100,7 +101,7 @@ class MLP(Network, kw_only=True):
         for name, width in zip(names, (*self.inner, self.width)):
             w = self.weights(name, h.shape[axes.index("d")], width, first=name == names[0])
             w = w.astype(self.dtype)
-            if devices.on_cpu() and min(w.shape) >= 256:  # spares a transposed pass over w
+            if devices.on_cpu() and width >= 64:  # long enough to be the innermost axis
                 h = nn.relu(_product(f"{axes},dm->nm", h, w, self.dtype)).T
             else:
                 h = nn.relu(_product(f"dm,{axes}->mn", w, h, self.dtype))

@@ -18,7 +18,7 @@ from bvdjax.training.loop import storable
 from bvdjax.training.train import SGD_SETTINGS
 from bvdjax.training.trainer import Trainer
 
-TRACERS = ("jax", "flax", "optax")  # the libraries whose versions change a traced program
+TRACERS = ("bvdjax", "jax", "flax", "optax")  # whose versions change a traced program
 
 
 def stored_recipe(

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from bvdjax import checks
+from bvdjax.models import PARAMETERIZATIONS
 from bvdjax.training.settings import Training, setting
 
 DECADES = (5, 10, 50, 100, 500, 1000, 5000)
@@ -35,8 +36,7 @@ class Recipe(Training):
             after=tuple(checks.whole("A value of after", width) for width in self.after),
         )
         checks.one_of("network", self.network, ("mlp", "cnn", "cnn_pooled"))
-        kinds = "standard", "mean_field", "maximal_update"
-        checks.one_of("parameterization", self.parameterization, kinds)
+        checks.one_of("parameterization", self.parameterization, PARAMETERIZATIONS)
         checks.one_of("precision", self.precision, ("auto", "float32", "bfloat16"))
         if not self.widths:
             raise ValueError("widths is empty. Give at least one.")

@@ -11,7 +11,7 @@ from jax import lax
 
 from bvdjax import devices
 from bvdjax.estimators.losses import Loss
-from bvdjax.models.model import Model, Variables
+from bvdjax.models.model import Model, Variables, is_key
 from bvdjax.training.cpu_convolutions import channels_last
 from bvdjax.training.schedule import shuffled
 from bvdjax.training.settings import Training
@@ -46,13 +46,9 @@ def as_key(data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def storable(tree: Any) -> Any:
     """The tree with its random keys as plain arrays."""
-    return jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, tree)
+    return jax.tree.map(lambda a: jax.random.key_data(a) if is_key(a) else a, tree)
 
 
 def _finite(tree: Any) -> jax.Array:
@@ -167,7 +163,7 @@ class Loop:
             variables = state.variables
 
         optimizer = jax.tree.map(
-            lambda like, a: jax.random.wrap_key_data(a) if _is_key(like) else a,
+            lambda like, a: jax.random.wrap_key_data(a) if is_key(like) else a,
             jax.eval_shape(self.optimizer.init, params),
             state.optimizer,
         )

@@ -1,5 +1,6 @@
 """How many trials and rows to work on at once, and on which devices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -115,6 +116,20 @@ def shardings() -> tuple[NamedSharding, NamedSharding]:
     """Split over this process's devices by trial, and copied to each of them."""
     mesh = Mesh(np.array(jax.local_devices()), ("trial",))
     return NamedSharding(mesh, PartitionSpec("trial")), NamedSharding(mesh, PartitionSpec())
+
+
+def over_trials(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap` over the first two arguments."""
+
+    @functools.wraps(function)
+    def mapped(state: Any, subset: Any, *shared: Any) -> Any:
+        if len(jax.tree.leaves(state)[0]) > 1:
+            return jax.vmap(lambda *own: function(*own, *shared))(state, subset)
+        # A batch axis of one would keep XLA from folding a gradient's transposes into its products.
+        own = jax.tree.map(lambda a: a[0], (state, subset))
+        return jax.tree.map(lambda a: a[None], function(*own, *shared))
+
+    return mapped
 
 
 def over_devices(function: Callable[..., Any], split: int, copied: int) -> Any:

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
@@ -21,6 +20,7 @@ from bvdjax.training import examples, hosts, placement
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.evaluate import Reader
+from bvdjax.training.ledger import Ledger
 from bvdjax.training.loop import Loop, Outcome, State
 from bvdjax.training.schedule import mean_field_rate, paper_optimizer
 from bvdjax.training.settings import Training
@@ -110,7 +110,7 @@ class Trainer:
             lambda a: jax.ShapeDtypeStruct((chunk, *a.shape), a.dtype), (self._state, self._subset)
         )
         x = jax.ShapeDtypeStruct(self.x.shape, self._sample.dtype)
-        advance = placement.over_devices(jax.vmap(loop.advance, (0, 0, None, None)), 2, 2)
+        advance = placement.over_devices(placement.over_trials(loop.advance), 2, 2)
         traced = advance.trace(state, subset, x, np.zeros(2, np.int32))
         return traced.lower(lowering_platforms=platform and (platform,))
 
@@ -147,10 +147,11 @@ class Trainer:
         in_flight = self.layout.chunk * jax.local_device_count() * self.layout.threads
         in_flight = min(in_flight, len(self.mine)) + 1
         checkpoints.require(self.outcome_bytes + in_flight * placement.nbytes(self._state))
-        outcomes: dict[int, Outcome] = {}
-        while len(outcomes) < len(self.mine):
+        ledger = Ledger(self.mine, self._state, self.loop.passes, checkpoints, report)
+        while len(ledger.outcomes) < len(self.mine):
             try:
-                self._run_chunks(outcomes, checkpoints, report)
+                ledger.load()
+                self._run_chunks(ledger)
             except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
                 if not placement.out_of_memory(error):
                     raise
@@ -160,85 +161,51 @@ class Trainer:
                         "a smaller batch_size."
                     ) from error
                 self.layout = smaller
-        return hosts.pooled([outcomes[trial] for trial in self.mine], self.draws.trials)
+        return hosts.pooled([ledger.outcomes[trial] for trial in self.mine], self.draws.trials)
 
-    def _run_chunks(
-        self, outcomes: dict[int, Outcome], checkpoints: Checkpoints, report: Callable[[float], Any]
-    ) -> None:
-        count = np.zeros((), np.int32)
-        shapes = {"passes": count, "state": self._state}, {"outcome": self._state.outcome}
-        passes, resumed = dict.fromkeys(self.mine, 0), {}
-        for trial in self.mine:
-            saved: Any = {"outcome": outcomes[trial]} if trial in outcomes else None
-            saved = saved or checkpoints.load(f"trial-{trial}", *shapes) or {}
-            if "outcome" in saved:
-                outcomes[trial], passes[trial] = saved["outcome"], self.loop.passes
-            elif saved:
-                resumed[trial], passes[trial] = saved["state"], int(saved["passes"])
-
-        def report_all() -> None:
-            report(sum(passes.values()) / (len(passes) * self.loop.passes))
-
-        report_all()
-        size, chunks = self.layout.chunk * jax.local_device_count(), []
-        waiting = sorted(set(self.mine) - set(outcomes), key=lambda t: (-passes[t], t))
-        for _, group in itertools.groupby(waiting, passes.get):
-            trials = list(group)
-            chunks += [trials[i : i + size] for i in range(0, len(trials), size)]
+    def _run_chunks(self, ledger: Ledger) -> None:
+        chunks = ledger.chunks(self.layout.chunk * jax.local_device_count())
         if not chunks:
             return
-        advance, stop = self.compile(), threading.Event()
-        by_trial, everywhere = placement.shardings()
-        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), everywhere)
+        self.compile()
+        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), placement.shardings()[1])
+        stop = threading.Event()
+        with ThreadPoolExecutor(self.layout.threads) as pool:
+            try:
+                runs = [pool.submit(self._run_chunk, trials, x, ledger, stop) for trials in chunks]
+                for run in as_completed(runs):
+                    run.result()
+            finally:
+                stop.set()
 
-        def run_chunk(trials: list[int]) -> None:
-            done = passes[trials[0]]
-            parts = [
-                (resumed.pop(t, None) or self._initial(t), self.draws.subset(t, self.masked))
-                for t in trials
-            ]
-            parts += parts[-1:] * (size - len(trials))  # copies fill the chunk, and are dropped
-            state, subset = jax.device_put(jax.tree.map(lambda *a: np.stack(a), *parts), by_trial)
-            del parts
+    def _run_chunk(
+        self, trials: list[int], x: jax.Array, ledger: Ledger, stop: threading.Event
+    ) -> None:
+        if stop.is_set():
+            return
+        try:
+            advance, done = self.compile(), ledger.passes[trials[0]]
+            state, subset = self._placed(trials, ledger)
             while done < self.loop.passes and not stop.is_set():
                 end, began = self._next_stop(done), time.monotonic()
                 span = np.array([done, end], np.int32)
                 state = jax.block_until_ready(advance(state, subset, x, span))
                 self._pass_seconds, done = (time.monotonic() - began) / (end - done), end
-                saved: dict[int, Callable[[], Any]] = {}
-                if done == self.loop.passes:
-                    outcomes.update({t: _row(state.outcome, i) for i, t in enumerate(trials)})
-                    saved = {t: functools.partial(dict, outcome=outcomes[t]) for t in trials}
-                else:
-                    saved = {
-                        t: functools.partial(_saved, state, i, done) for i, t in enumerate(trials)
-                    }
-                checkpoints.offer({f"trial-{t}": value for t, value in saved.items()})
-                passes.update(dict.fromkeys(trials, done))
-                report_all()
+                ledger.note(trials, state, done)
+        except BaseException:
+            stop.set()  # before this thread takes up the next chunk
+            raise
 
-        def guarded(trials: list[int]) -> None:
-            try:
-                if not stop.is_set():
-                    run_chunk(trials)
-            except BaseException:
-                stop.set()
-                raise
-
-        with ThreadPoolExecutor(self.layout.threads) as pool:
-            try:
-                list(pool.map(guarded, chunks))
-            finally:
-                stop.set()
+    def _placed(self, trials: list[int], ledger: Ledger) -> tuple[State, Any]:
+        """The trials' states and subsets on the devices. Copies of the last one fill the chunk."""
+        parts = [
+            (ledger.resumed.pop(t) or self._initial(t), self.draws.subset(t, self.masked))
+            for t in trials
+        ]
+        parts += parts[-1:] * (self.layout.chunk * jax.local_device_count() - len(trials))
+        stacked = jax.tree.map(lambda *a: np.stack(a), *parts)
+        return jax.device_put(stacked, placement.shardings()[0])
 
     def _next_stop(self, done: int) -> int:
         end = done + max(1, int(STRETCH / max(self._pass_seconds, 1e-6)))
         return min(end, self.loop.passes, *(e for e in self.loop.training.record if e > done))
-
-
-def _row(tree: Any, index: int) -> Any:
-    return jax.tree.map(lambda a: np.asarray(a)[index].copy(), tree)
-
-
-def _saved(state: State, index: int, passes: int) -> dict[str, Any]:
-    return {"passes": np.int32(passes), "state": _row(state, index)}
