@@ -18,7 +18,10 @@ CASES = [  # loss, then trials, members, examples, outputs
     ("squared_error", 50, 100, 2000, 10),
     ("squared_error", 50, 500, 2000, 1),
     ("poisson", 50, 500, 2000, 1),
+    ("cross_entropy", 500, 100, 2000, 10),  # the first case with each axis ten times as long
     ("cross_entropy", 50, 1000, 2000, 10),
+    ("cross_entropy", 50, 100, 20000, 10),
+    ("cross_entropy", 50, 100, 2000, 100),
     ("cross_entropy", 50, 5000, 10000, 10),
 ]
 MOST_DENSE = 10**8
@@ -68,7 +71,7 @@ def run() -> None:
         if trials * members * examples * outputs <= MOST_DENSE:
             z = np.ascontiguousarray(readout.subpredictors())
             array = timed(functools.partial(bvdjax.decompose, z, y, loss))
-            theirs = timed(functools.partial(dense, z, y, loss), 1)
+            theirs = timed(functools.partial(dense, z, y, loss), 2)
             found = bvdjax.decompose(z, y, loss)
             terms = found.risk, found.bias, found.variance, found.diversity
             np.testing.assert_allclose(terms, dense(z, y, loss), rtol=1e-8)

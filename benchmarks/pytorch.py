@@ -66,6 +66,13 @@ def tuned(cnn: bool, inputs: int, width: int, outputs: int, rows: int, pool: int
     return best
 
 
+def product_rate(size: int, bfloat16: bool) -> float:
+    """Floating-point operations per second of a square matrix product."""
+    a = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    out = torch.empty_like(a)
+    return 2 * size**3 / _seconds(lambda: torch.mm(a, a, out=out))
+
+
 def _step(model: Networks, rows: int, pool: int, fast: bool) -> Callable[[], None]:
     groups, _, outputs = model.last.shape
     shape = (
@@ -99,7 +106,7 @@ def _step(model: Networks, rows: int, pool: int, fast: bool) -> Callable[[], Non
     return step
 
 
-def _seconds(step: Callable[[], None]) -> float:
+def _seconds(step: Callable[[], object]) -> float:
     def mean(count: int) -> float:
         began = time.perf_counter()
         for _ in range(count):

@@ -9,15 +9,15 @@ import os
 from bvdjax import checks
 from bvdjax.cli import flags
 
-SUITES = ("training", "estimators", "rest", "precision")
+SUITES = ("training", "estimators", "rest", "overhead", "precision")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     suites: tuple[str, ...] = flags.setting(SUITES[:3], f"Some of: {', '.join(SUITES)}.")
-    presets: tuple[str, ...] = flags.setting((), "For training and precision; one hidden layer.")
+    presets: tuple[str, ...] = flags.setting((), "For training, overhead and precision.")
     widths: tuple[int, ...] = flags.setting((), "For training and precision.")
-    data_dir: str | None = flags.setting(None, "The real datasets, to time their loading too.")
+    data_dir: str | None = flags.setting(None, "The real datasets. Also times their loading.")
 
 
 @flags.plain_errors()
@@ -26,11 +26,13 @@ def main() -> None:
     for suite in options.suites:
         checks.one_of("suite", suite, SUITES)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
-    from benchmarks import estimators, precision, rest
+    from benchmarks import estimators, overhead, precision, rest
     from bvdjax import devices
     from bvdjax.sweeps.store import environment
 
     print(environment(devices.describe()))
+    if "overhead" in options.suites:  # first, while its commands can have the device to themselves
+        overhead.run(options.presets, options.data_dir)
     if "estimators" in options.suites:
         estimators.run()
     if "rest" in options.suites:

@@ -1,8 +1,12 @@
-"""Whole training steps, as a sweep runs them, beside PyTorch. The inputs are random."""
+"""Whole training steps, as a sweep runs them, beside PyTorch. The inputs are random.
+
+The "limit" is a step's matrix products alone, at the best rate that JAX or PyTorch reaches here.
+"""
 
 import math
 import time
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +16,7 @@ import bvdjax
 from benchmarks import pytorch
 from benchmarks.measure import show, timed
 from bvdjax import devices
+from bvdjax.models import convolution, networks
 from bvdjax.sweeps.sweep import network
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.progress import product_rate, work
@@ -24,7 +29,7 @@ DATA = {  # the training set's shape, and the outputs
     "cifar10": ((50000, 32, 32, 3), 10),
     "california_housing": ((12384, 13), 1),
 }
-SECONDS = 2  # to train each width for
+SECONDS = 4  # to train each width for
 
 
 def run(presets: tuple[str, ...], widths: tuple[int, ...]) -> None:
@@ -33,6 +38,8 @@ def run(presets: tuple[str, ...], widths: tuple[int, ...]) -> None:
         on_cpu if devices.on_cpu() else ("cifar10", "mnist", "california_housing")
     ):
         recipe = bvdjax.preset(name)
+        if recipe.before or recipe.after or recipe.network == "cnn_pooled":
+            raise ValueError(f"PyTorch's side has no network like {name}'s. Choose another preset.")
         shape, outputs = DATA[recipe.dataset]
         low = devices.has_bfloat16() and outputs > 1
         recipe = recipe.replace(
@@ -40,7 +47,8 @@ def run(presets: tuple[str, ...], widths: tuple[int, ...]) -> None:
             precision="bfloat16" if low else "float32",
             learning_rate=1e-4,
         )
-        rate = product_rate(2048 if devices.on_cpu() else 8192, recipe.precision)
+        size = 2048 if devices.on_cpu() else 8192
+        rate = max(product_rate(size, recipe.precision), pytorch.product_rate(size, low))
         rng = np.random.default_rng(0)
         x, y = rng.standard_normal(shape, np.float32), rng.integers(max(outputs, 2), size=shape[0])
         slow = devices.on_cpu() and recipe.network != "mlp"
@@ -48,8 +56,11 @@ def run(presets: tuple[str, ...], widths: tuple[int, ...]) -> None:
         table = pd.DataFrame([_width(recipe, width, x, y, outputs, rate) for width in chosen])
         times = [column for column in table.columns if column.endswith(" ms")]
         table = pd.concat([table, table[times].sum().to_frame().T.assign(width="sum")])
-        for column in times[1:]:
-            table[f"x {column[:-3]}"] = table[column] / table[times[0]]
+        baselines = [column for column in times if "PyTorch" in column]
+        for column in baselines:
+            table[f"x {column[:-3]}"] = table[column] / table["bvdjax ms"]
+        table["x at the limit"] = table[baselines[-1]] / table["limit ms"]
+        table["share of rate"] = table["limit ms"] / table["bvdjax ms"]
         show(
             f"{name}: one step of 50 trials; a matrix product runs at {rate / 1e9:.0f} GFLOP/s",
             table,
@@ -60,31 +71,39 @@ def _width(
     recipe: bvdjax.Recipe, width: int, x: Any, y: Any, outputs: int, rate: float
 ) -> dict[str, Any]:
     def trainer(**changes: Any) -> Trainer:
-        return Trainer(network(recipe, outputs, width), x, y, recipe.replace(**changes))
+        changed = recipe.replace(**changes)
+        return Trainer(network(changed, outputs, width), x, y, changed)
 
     # A CPU trains a trial per core, so fewer trials and a scale factor give the same answer.
-    trials = min(devices.cores(), 50) if devices.on_cpu() else 50
+    alone = devices.on_cpu() and not trainer().masked
+    trials = min(devices.cores(), 50) if alone else 50
     one_epoch = work(trainer(trials=trials, epochs=1)) / rate
-    made = trainer(trials=trials, epochs=min(math.ceil(SECONDS / one_epoch), 20000))
+    short = {"trials": trials, "epochs": min(math.ceil(SECONDS / one_epoch), 20000)}
+    made = trainer(**short)
     began = time.perf_counter()
     memory = made.compile().memory_analysis()
     compiling = time.perf_counter() - began
-    seconds = timed(lambda: made.run(Checkpoints(), lambda share: None), 2).seconds
-    size = made.draws.size
+    size, cnn = made.draws.size, recipe.network != "mlp"
     rows = min(size, recipe.batch_size)
-    # Per full batch, since an epoch's short last step would flatter us.
-    step = seconds / made.loop.passes * rows / size * 50 / trials
-    peak = memory.temp_size_in_bytes + 2 * memory.output_size_in_bytes
-    shape = recipe.network != "mlp", x[0].size, width, outputs, rows, size
-    row = {"width": width, "bvdjax ms": 1e3 * step, "PyTorch loop ms": 1e3 * pytorch.loop(*shape)}
+
+    def step(made: Trainer) -> float:
+        seconds = timed(lambda: made.run(Checkpoints(), lambda share: None), 2).seconds
+        # Per full batch, since an epoch's short last step would flatter us.
+        return 1e3 * seconds / made.loop.passes * rows / size * 50 / trials
+
+    row = {"width": width, "bvdjax ms": step(made)}
+    if cnn and devices.capability() == 9:
+        with mock.patch.object(networks, "pooled_relu", convolution.portable_pooled_relu):
+            row["portable ms"] = step(trainer(**short))
+    shape = cnn, x[0].size, width, outputs, rows, size
+    row["PyTorch loop ms"] = 1e3 * pytorch.loop(*shape)
     if jax.default_backend() == "gpu":
         row["tuned PyTorch ms"] = 1e3 * pytorch.tuned(*shape)
     # The fused kernel hides its operations from the tracer, so count those of the float32 network.
-    flops = Trainer(
-        network(recipe.replace(precision="float32"), outputs, width), x, y, recipe
-    ).cost.flops
+    flops = 50 * rows * trainer(precision="float32").cost.flops
+    peak = memory.temp_size_in_bytes + 2 * memory.output_size_in_bytes
     return row | {
-        "share of rate": 50 * flops * rows / step / rate / jax.local_device_count(),
+        "limit ms": 1e3 * flops / rate / jax.local_device_count(),
         "compile s": compiling,
         "peak MB": peak * made.layout.threads / 1e6,
     }

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -134,6 +135,24 @@ def test_a_full_disk_keeps_the_work_and_a_damaged_checkpoint_is_redone(
     assert not (tmp_path / "executed").exists()
     for table in "results", "history":
         assert numbers(resumed, table).equals(numbers(unbroken, table))
+
+
+def test_work_goes_on_during_a_save_and_a_newer_value_is_not_lost(tmp_path, eager):
+    begun, allowed, saves = threading.Event(), threading.Event(), checkpoints.Checkpoints(tmp_path)
+
+    def slow():
+        begun.set()
+        assert allowed.wait(60)
+        return {"value": np.int32(1)}
+
+    saves.offer({"trial": slow})
+    assert begun.wait(60)
+    checkpoints.INTERVAL = 3600
+    saves.offer({"trial": lambda: {"value": np.int32(2)}})
+    assert not (tmp_path / "trial.npz").exists()
+    allowed.set()
+    saves.flush()
+    assert np.load(tmp_path / "trial.npz")["value"] == 2
 
 
 class Touch:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -251,7 +250,7 @@ class _Sweep:
         except BaseException:
             checkpoints.flush()
             raise
-        shutil.rmtree(folder, ignore_errors=True)
+        checkpoints.discard()
         with suppress(OSError):  # other widths may still be using it
             folder.parent.rmdir()
         bar.say(f"width {width}: risk {row['risk']:.4g}, in {row['seconds']:.0f} s")

@@ -6,6 +6,7 @@ import time
 import warnings
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,22 @@ import numpy as np
 from bvdjax.files import atomic, writing
 
 INTERVAL = 30.0  # seconds between saves
+Trees = dict[str, Callable[[], Any]]  # by name; only called if a save falls due
 
 
 class Checkpoints:
-    """Named pytrees in a folder, one NPZ file each. With no folder they are kept in memory."""
+    """Named pytrees in a folder, one NPZ file each. With no folder they are kept in memory.
+
+    Saves run beside training, since an accelerator's trials can take gigabytes.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._unsaved: dict[str, Callable[[], Any]] = {}
+        self._unsaved: Trees = {}
         self._saved_at = time.monotonic()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
 
     def require(self, size: int) -> None:
         """Fail now, rather than hours in, if `size` bytes will not fit."""
@@ -37,26 +44,43 @@ class Checkpoints:
                     "MB free. Make room, or choose another folder."
                 )
 
-    def offer(self, trees: dict[str, Callable[[], Any]]) -> None:
-        """Note newer values, as functions that are only called if a save falls due."""
+    def offer(self, trees: Trees) -> None:
+        """Note newer values. If a save is due, begin it, and report a failure of the one before."""
         with self._lock:
             self._unsaved |= trees
-            if time.monotonic() - self._saved_at >= INTERVAL:
-                self.flush()
+            due = time.monotonic() - self._saved_at >= INTERVAL
+            if not (due and self.folder):
+                return
+            self._saved_at, before = time.monotonic(), self._saving
+        if before:
+            before.result()
+        self._saving = self._writer.submit(self._save)
 
     def flush(self) -> None:
-        with self._lock:
-            for name in list(self._unsaved) if self.folder else ():
-                path = self._path(name)
-                with writing(path.parent), atomic(path) as file:
-                    np.savez(file, allow_pickle=False, **_named(self._unsaved[name]()))
-                del self._unsaved[name]
-            self._saved_at = time.monotonic()
+        if self.folder:
+            self._writer.submit(self._save).result()
+
+    def discard(self) -> None:
+        """Delete the folder, once nothing is writing in it."""
+        self._writer.shutdown(cancel_futures=True)
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _save(self) -> None:
+        with self._lock:  # all from one moment, so that a chunk's trials resume together
+            trees = dict(self._unsaved)
+        for name, tree in trees.items():
+            path = self._path(name)
+            with writing(path.parent), atomic(path) as file:
+                np.savez(file, allow_pickle=False, **_named(tree()))
+            with self._lock:
+                if self._unsaved[name] is tree:
+                    del self._unsaved[name]
 
     def load(self, name: str, *shapes: Any) -> Any:
         """The latest value, as whichever of `shapes` has its leaves. `None` if there is none."""
-        if name in self._unsaved:
-            return self._unsaved[name]()
+        if tree := self._unsaved.get(name):
+            return tree()
         if self.folder is None or not self._path(name).exists():
             return None
         try:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.checkpoints import Checkpoints, Trees
 from bvdjax.training.loop import Outcome, State
 
 
@@ -47,7 +47,7 @@ class Ledger:
 
     def note(self, trials: list[int], state: State, passes: int) -> None:
         """These trials, the first rows of `state`, have now made this many passes."""
-        saved: dict[str, Callable[[], Any]] = {}
+        saved: Trees = {}
         for row, trial in enumerate(trials):
             if passes == self.total:
                 self.outcomes[trial] = _row(state.outcome, row)

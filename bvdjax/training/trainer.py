@@ -97,7 +97,7 @@ class Trainer:
     def _first_state(self) -> State:
         return jax.device_get(self._start(self.draws.key("init", 0), self._sample))
 
-    def _initial(self, trial: int) -> State:
+    def initial(self, trial: int) -> State:
         if self.draws.index("init", trial) == 0:
             return self._first_state
         return jax.device_get(self._start(self.draws.key("init", trial), self._sample))
@@ -133,7 +133,7 @@ class Trainer:
         if not self.network:
             Reader(self.loop.model, jax.tree.map(lambda a: a[None], first), self.x[:8]).whole()
         if self.draws.index("init", last) and jax.tree.all(
-            jax.tree.map(np.array_equal, first, self._initial(last).variables)
+            jax.tree.map(np.array_equal, first, self.initial(last).variables)
         ):
             raise ValueError(
                 "The trials should start apart, but the model's init ignores its key. For NNX, "
@@ -199,7 +199,7 @@ class Trainer:
     def _placed(self, trials: list[int], ledger: Ledger) -> tuple[State, Any]:
         """The trials' states and subsets on the devices. Copies of the last one fill the chunk."""
         parts = [
-            (ledger.resumed.pop(t) or self._initial(t), self.draws.subset(t, self.masked))
+            (ledger.resumed.pop(t) or self.initial(t), self.draws.subset(t, self.masked))
             for t in trials
         ]
         parts += parts[-1:] * (self.layout.chunk * jax.local_device_count() - len(trials))
