@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 from pathlib import Path
 
 import jax
@@ -231,6 +232,16 @@ def test_zero_one_takes_any_labels_weights_and_a_rule_for_ties():
     assert decompose(votes, ["cat"], bvdjax.ZeroOne(ties="highest")).risk == 1
     assert decompose(votes, ["cat"], "zero_one", member_weights=[2, 1]).risk == 1
     assert decompose(np.where(votes == "cat", -1, 1), [-1], "zero_one").diversity == 0.5
+
+
+def test_zero_one_on_a_single_example():
+    result = decompose([[[0], [1]], [[1], [1]], [[0], [0]]], [1], "zero_one")
+    assert (result.risk, result.bias) == pytest.approx((2 / 3, 1 / 2))
+
+
+def test_losses_can_go_to_other_processes():
+    for loss in bvdjax.ZeroOne(ties="highest"), bvdjax.Bregman(np.sum):
+        assert pickle.loads(pickle.dumps(loss)) == loss
 
 
 @given(seed=st.integers(0, 2**31))

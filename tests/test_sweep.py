@@ -93,12 +93,40 @@ def test_a_change_to_your_own_model_or_optimiser_is_refused(tmp_path):
         call(rate=0.02)
     with pytest.raises(ValueError, match="different run: model is"):
         call(shift=1)
-    head = json.loads((tmp_path / "run.json").read_text())
-    for library in "optax", "bvdjax":  # whose code is part of what a fingerprint hashes
-        older = head | {"environments": [head["environments"][0] | {library: "0.0"}]}
-        (tmp_path / "run.json").write_text(json.dumps(older))
-        with pytest.warns(match="change to your optimizer cannot be ruled out"):
-            call(rate=0.02)
+    begun_under(tmp_path, bvdjax="0.0", device="1 x TPU")  # which change nothing in this model
+    with pytest.raises(ValueError, match="different run: model is"):
+        call(shift=1)
+    begun_under(tmp_path, optax="0.0")
+    with pytest.warns(match="change to your optimizer cannot be ruled out"):
+        call(rate=0.02)
+
+
+def begun_under(folder, **environment):
+    head = json.loads((folder / "run.json").read_text())
+    head["environments"][0] |= environment
+    (folder / "run.json").write_text(json.dumps(head))
+
+
+def test_a_model_around_a_built_in_network_resumes_where_that_traces_differently(
+    tmp_path, monkeypatch
+):
+    def call(out, wrap, inner=()):
+        return bvdjax.sweep(
+            model=lambda width: wrap(bvdjax.MLP(width=width, outputs=1, inner=inner)),
+            data=(np.eye(8), np.arange(8), np.eye(8), np.arange(8)),
+            loss="squared_error", widths=[2], trials=2, epochs=1, out=out, progress=False,
+        )  # fmt: skip
+
+    wrapped, bare = tmp_path / "wrapped", tmp_path / "bare"
+    before = call(wrapped, bvdjax.from_linen)
+    call(bare, lambda network: network)
+    with pytest.raises(ValueError, match="different run: model is"):
+        call(wrapped, bvdjax.from_linen, inner=(3,))
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    with pytest.warns(match="change to your model cannot be ruled out"):
+        assert call(wrapped, bvdjax.from_linen).to_pandas().equals(before.to_pandas())
+    with pytest.raises(ValueError, match="different run: model is"):
+        call(bare, lambda network: network, inner=(3,))
 
 
 def test_the_default_rate_suits_unscaled_targets_and_another_loss():

@@ -49,6 +49,26 @@ def test_gradients_match_finite_differences(rng, readout, loss, dense):
     assert slope == pytest.approx((exact(1e-6) - exact(-1e-6)) / 2e-6, rel=1e-3)
 
 
+@pytest.mark.parametrize("classes", [3, 17, 20])
+def test_second_derivatives_where_logits_tie(classes):
+    def diversity(step):  # two members, either side of a uniform combiner
+        return bvdjax.diversity(jnp.stack([step, -step])[None, :, None], loss="cross_entropy")
+
+    found = jax.jit(jax.hessian(diversity))(jnp.zeros(classes))
+    np.testing.assert_allclose(found, np.eye(classes) / classes - 1 / classes**2, atol=1e-6)
+
+
+def test_an_overflow_is_infinite_when_the_members_do_not_divide_evenly():
+    z = np.zeros((2, 37, 1000), "f")
+    z[0, 0, 0] = 100
+    assert bvdjax.diversity(z, loss="poisson") == np.inf
+
+
+def test_diversity_refuses_a_single_logit():
+    with pytest.raises(ValueError, match=r"\(0, z\)"):
+        bvdjax.diversity(np.arange(12.0).reshape(2, 2, 3, 1), loss="cross_entropy")
+
+
 def test_a_traced_label_out_of_range_is_nan(readout):
     risk = jax.jit(lambda y: bvdjax.terms(readout, y, loss="cross_entropy").risk)
     assert np.isfinite(risk(np.array([0, 1, 2, 0, 1])))

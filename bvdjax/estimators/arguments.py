@@ -118,6 +118,7 @@ def checked_weights(what: str, weights: Any, count: int) -> Any:
 
 
 def checked_targets(what: str, y: Any, loss: Loss, outputs: int, weights: Any) -> Any:
+    loss.check_outputs(outputs)
     if y is None:
         return None
     y = on_host(what, y)

@@ -1,8 +1,8 @@
 """The operations in the estimator's innermost loop, and faster forms of them for float64 on a CPU.
 
-There XLA's own `exp` divides, its `log1p` is not vectorised, its `maximum` spends its time on NaNs
-and signed zeros, and its reductions are slow over a leading axis. With the forms here a log-sum-exp
-takes a third of the time, and is as exact. They are not meant to be differentiated.
+There XLA's own `exp` divides, its `log1p` is not vectorised, and its reductions are slow over a
+leading axis. With the forms here a log-sum-exp takes under half the time, and is as exact. They are
+not meant to be differentiated.
 """
 
 import functools
@@ -19,9 +19,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 class Arithmetic(NamedTuple):
     exp: Callable[[jax.Array], jax.Array]  # for arguments up to 0
     log1p: Callable[[jax.Array], jax.Array]  # for finite arguments
-    maximum: Callable[[jax.Array, jax.Array], jax.Array]  # these three may drop a NaN
-    minimum: Callable[[jax.Array, jax.Array], jax.Array]
-    max: Callable[[jax.Array], jax.Array]  # over the first axis
+    max: Callable[[jax.Array], jax.Array]  # over the first axis; may drop a NaN
     sum: Callable[..., jax.Array]  # over the first axis, or over `axis=`
     below: Callable[[jax.Array, jax.Array], jax.Array]  # x - top, and exactly 0 where x is the top
     stored: Callable[[Any], Any]  # the identity, for values that should be computed only once
@@ -46,6 +44,12 @@ def slabs(z: jax.Array, axis: int = 0) -> list[jax.Array]:
     """`z` in as many equal parts along an axis as one fused loop should combine."""
     count = max(n for n in range(1, MOST_SLABS + 1) if z.shape[axis] % n == 0)
     return list(jnp.split(z, count, axis))
+
+
+def ordered(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The smaller and the larger. At a tie `jnp.maximum` would mix their derivatives."""
+    swap = lax.gt(a, b)
+    return lax.select(swap, b, a), lax.select(swap, a, b)
 
 
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
@@ -87,18 +91,10 @@ def _log1p(x: jax.Array) -> jax.Array:
     return n * LN2 + 2 * s * polynomial(_ATANH, s * s)
 
 
-def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:
-    return lax.select(lax.gt(a, b), a, b)
-
-
-def _minimum(a: jax.Array, b: jax.Array) -> jax.Array:
-    return lax.select(lax.lt(a, b), a, b)
-
-
 @jax.jit
 def _below(x: jax.Array, top: jax.Array) -> jax.Array:
     """If `x` is a product, `x - top` would be fused with it, and so miss the rounding of `top`."""
-    return _minimum(jnp.broadcast_to(top, x.shape), x) - top
+    return ordered(x, jnp.broadcast_to(top, x.shape))[0] - top
 
 
 @functools.partial(jax.jit, static_argnames=("combine", "axis"))
@@ -114,8 +110,6 @@ def _fold(combine: Callable[..., jax.Array], x: jax.Array, axis: int = 0) -> jax
 PLAIN = Arithmetic(
     exp=jnp.exp,
     log1p=jnp.log1p,
-    maximum=jnp.maximum,
-    minimum=jnp.minimum,
     max=functools.partial(jnp.max, axis=0),
     sum=functools.partial(jnp.sum, axis=0),
     below=jnp.subtract,
@@ -124,9 +118,7 @@ PLAIN = Arithmetic(
 CPU_FLOAT64 = Arithmetic(
     exp=_exp,
     log1p=_log1p,
-    maximum=_maximum,
-    minimum=_minimum,
-    max=lambda x: lax.optimization_barrier(_fold(_maximum, x)),
+    max=jax.jit(lambda x: lax.optimization_barrier(_fold(lambda a, b: ordered(a, b)[1], x))),
     sum=functools.partial(_fold, lax.add),
     below=_below,
     stored=lax.optimization_barrier,

@@ -1,6 +1,5 @@
 """The margins in float64, streamed through blocks of examples on every core or device."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ import numpy as np
 
 from bvdjax import devices
 from bvdjax.estimators.arguments import Problem
-from bvdjax.estimators.arithmetic import CPU_FLOAT64
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import Margins, margins
 from bvdjax.estimators.members import members_first
@@ -35,8 +33,7 @@ def _laid_out(block: Problem, kind: str, back: bool = False) -> Problem:
 def _stacked(block: Problem, loss: Loss, kind: str, per_member: bool) -> Margins:
     """One block's margins with `TERMS` on the first axis, since each array fetched takes time."""
     block = _laid_out(block, kind, back=True)  # which cancels the estimator's own transpose
-    if kind == "cpu":
-        loss = dataclasses.replace(loss, arithmetic=CPU_FLOAT64)
+    loss = loss.for_cpu_float64() if kind == "cpu" else loss
     found = margins(block, loss, np.float64, ROOM[kind], per_member)
     return jax.tree.map(lambda *rows: jnp.stack(rows), *(found[name] for name in TERMS))
 

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax import lax
 from jax.scipy.special import xlogy
 
 from bvdjax import checks
-from bvdjax.estimators.arithmetic import PLAIN, Arithmetic, polynomial
+from bvdjax.estimators.arithmetic import CPU_FLOAT64, PLAIN, Arithmetic, ordered, polynomial
 
 Slabs = list[jax.Array]
 Measure = Callable[[Slabs], jax.Array]
@@ -43,7 +43,14 @@ class Loss:
 
     name: ClassVar[str]
     separable: ClassVar[bool] = False  # whether it is a sum of one loss per output
-    arithmetic: Arithmetic = dataclasses.field(default=PLAIN, kw_only=True, repr=False)
+    _cpu_float64: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return CPU_FLOAT64 if self._cpu_float64 else PLAIN
+
+    def for_cpu_float64(self) -> Self:
+        return dataclasses.replace(self, _cpu_float64=True)
 
     def _sum(self, parts: Iterable[jax.Array]) -> jax.Array:
         return self.arithmetic.sum(functools.reduce(jnp.add, parts))
@@ -78,6 +85,9 @@ class Loss:
     def offset(self, z: jax.Array, first: jax.Array) -> Any:
         """What to take from `z`, so that no term changes but a large offset eats no digits."""
         return self.origin(first)
+
+    def check_outputs(self, outputs: int) -> None:
+        """Refuse a number of outputs that the loss means nothing for."""
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """`y` as `[example, output]`. Its values are checked too, unless it is traced."""
@@ -115,14 +125,21 @@ class CrossEntropy(Loss):
 
     name = "cross_entropy"
 
+    def check_outputs(self, outputs: int) -> None:
+        if outputs < 2:
+            raise ValueError(
+                "cross_entropy needs a logit per class, but there is one output. For a binary "
+                "logit z, use the two logits (0, z)."
+            )
+
     def _log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
         """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
         do = self.arithmetic
         # The largest class adds exactly 1 to the sum. Leaving it out keeps the others' digits.
         leaders, others = z[0], []
         for part in z[1:]:
-            others.append(do.minimum(leaders, part))
-            leaders = do.maximum(leaders, part)
+            other, leaders = ordered(leaders, part)
+            others.append(other)
         if len(leaders) == 1:
             top = do.stored(leaders[0])
             rest = self._sum(do.exp(part - top) for part in others)
@@ -180,11 +197,6 @@ class CrossEntropy(Loss):
 
     def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
         """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""
-        if outputs < 2:
-            raise ValueError(
-                "cross_entropy needs a logit per class, but there is one output. For a binary "
-                "logit z, use the two logits (0, z)."
-            )
         remedy = f"Encode them as 0..{outputs - 1}, with np.unique(labels, return_inverse=True)[1]."
         concrete = isinstance(y, np.ndarray)
         if concrete and y.dtype.kind in "OUS":
@@ -246,6 +258,9 @@ class ZeroOne(Loss):
 
     def __post_init__(self) -> None:
         checks.one_of("rule for ties", self.ties, ("lowest", "highest"))
+
+    def for_cpu_float64(self) -> Self:
+        return self  # JAX 0.10 cannot compile those forms' barriers inside a vote's small loop
 
     def error_from(self, y: jax.Array) -> Measure:
         return lambda z: (z[0][0] != y[0]).astype(z[0].dtype)

@@ -43,9 +43,11 @@ class Walk(NamedTuple):
         count, each = len(self.shares), jax.jit(jax.vmap(function))
         # A divisor needs no padding, which would copy the parts.
         size = next((n for n in range(self.most, self.most // 4, -1) if count % n == 0), self.most)
+        spare = -count % size  # so many members come twice, with half their share each time
+        shares = self.shares.at[:spare].multiply(0.5)
 
-        def batched(a: jax.Array, filler: jax.Array) -> jax.Array:
-            return jnp.concatenate([a, filler[: -count % size]]).reshape(-1, size, *a.shape[1:])
+        def batched(a: jax.Array) -> jax.Array:
+            return jnp.concatenate([a, a[:spare]]).reshape(-1, size, *a.shape[1:])
 
         @jax.checkpoint
         def step(totals: Any, batch: tuple[jax.Array, Any]) -> tuple[Any, Any]:
@@ -55,7 +57,7 @@ class Walk(NamedTuple):
             values = each(batch[1])
             return jax.tree.map(add, totals, values), note and jax.tree.map(jax.vmap(note), values)
 
-        batches = batched(self.shares, 0 * self.shares), jax.tree.map(batched, parts, parts)
+        batches = jax.tree.map(batched, (shares, parts))
         shapes = each.eval_shape(jax.tree.map(lambda a: a[0], batches[1]))
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), shapes)
         totals, notes = lax.scan(step, zeros, batches)

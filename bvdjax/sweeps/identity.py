@@ -7,18 +7,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bvdjax import devices
 from bvdjax.estimators.losses import LOSSES
+from bvdjax.models.networks import Network
 from bvdjax.sweeps.recipe import NETWORK_SETTINGS
 from bvdjax.sweeps.store import Run, environment
 from bvdjax.training.loop import storable
 from bvdjax.training.train import SGD_SETTINGS
 from bvdjax.training.trainer import Trainer
 
-TRACERS = ("bvdjax", "jax", "flax", "optax")  # whose versions change a traced program
+TRACERS = ("jax", "flax", "optax")  # the libraries whose versions change a traced program
+NETWORK_TRACERS = ("bvdjax", "device")  # what also does, if it has a built-in network inside
 
 
 def stored_recipe(
@@ -39,16 +43,34 @@ def stored_recipe(
     before = earlier.recipe if earlier else {}
     width = before.get("fingerprint_width", width)
     found = _fingerprints(trainer(width), own_model, own_optimizer)
-    then, now = earlier.environments[0] if earlier else {}, environment("")
-    if earlier and any(then.get(library) != now.get(library) for library in TRACERS):
-        if doubtful := [name for name in found if before.get(name, found[name]) != found[name]]:
-            warnings.warn(
-                f"{earlier.directory} was begun under other library versions, so a change to your "
-                f"{' or '.join(doubtful)} cannot be ruled out. If you made one, use a new folder.",
-                stacklevel=2,
-            )
-        found = {name: before.get(name, value) for name, value in found.items()}
+    then, now = earlier.environments[0] if earlier else {}, environment(devices.describe())
+    changed = {name for name in TRACERS + NETWORK_TRACERS if then.get(name) != now.get(name)}
+    doubtful = [name for name in found if before.get(name, found[name]) != found[name]]
+    if not changed & set(TRACERS):
+        doubtful = [n for n in doubtful if n == "model" and changed and _wraps(trainer(width))]
+    if earlier and doubtful:
+        warnings.warn(
+            f"{earlier.directory} was begun under other library versions or hardware, so a change "
+            f"to your {' or '.join(doubtful)} cannot be ruled out. If you made one, use a new "
+            "folder.",
+            stacklevel=2,
+        )
+        found |= {name: before[name] for name in doubtful}
     return stored | found | ({"fingerprint_width": width} if found else {})
+
+
+def _wraps(trainer: Trainer) -> bool:
+    """Whether the model is the user's code around a built-in network."""
+    modules = []
+
+    def watch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        modules.append(context.module)
+        return method(*args, **kwargs)
+
+    model, x, key = trainer.loop.model, jnp.zeros_like(trainer.x[:2]), jax.random.key(0)
+    with nn.intercept_methods(watch):
+        jax.eval_shape(lambda: model.apply(model.init(key, x), x, key))
+    return not trainer.network and any(isinstance(module, Network) for module in modules)
 
 
 def _fingerprints(trainer: Trainer, own_model: bool, own_optimizer: bool) -> dict[str, str]:

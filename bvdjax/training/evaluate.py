@@ -194,7 +194,7 @@ def _slots(reader: Reader, spare: int) -> int:
 
 
 def _filled(problem: Problem, slots: int) -> Problem:
-    """A readout's members, followed up to `slots` by copies of them that have no weight."""
+    """A readout's members, repeated up to `slots`. The copies of a member share its weight."""
     if not slots:
         return problem
     (hidden, kernel, bias), members = problem.predictions, problem.shape.members
@@ -202,5 +202,5 @@ def _filled(problem: Problem, slots: int) -> Problem:
     kernel = np.asarray(kernel, np.float64) * (members / slots)  # as units scale by their count
     return problem._replace(
         predictions=Readout(hidden.take(index, 2), kernel.take(index, 1), bias),
-        member_weights=(np.arange(slots) < members) / members,
+        member_weights=1 / (members * np.bincount(index)[index]),
     )

@@ -88,7 +88,8 @@ def layout(
         masked: Whether the trials share their inputs.
     """
     free, count = devices.free_memory(), jax.local_device_count()
-    room, fixed, per_row = 0.8 * free - data, 3 * state, WORKING * cost.activations
+    # A state is held before a stretch, during it, after it, and by a save that is under way.
+    room, fixed, per_row = 0.8 * free - data, 4 * state, WORKING * cost.activations
     piece, chunk, threads = rows, math.ceil(trials / count), 1
     if devices.on_cpu():
         threads = min(devices.cores(), trials) if count == 1 else 1
