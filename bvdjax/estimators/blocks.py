@@ -104,7 +104,7 @@ def _block_size(problem: Problem, kind: str, sharing: int, workers: int) -> int:
     fits = BLOCK[kind] // (trials * stored * min(sharing, 8))
     quick = min(fits, ROOM[kind] // (trials * outputs))
     if kind == "cpu":
-        quick = min(fits // 8, 512, 4 * ROOM[kind] // (trials * outputs))
+        quick = min(fits // 4, 512, 4 * ROOM[kind] // (trials * outputs))
     blocks = math.ceil(examples / max(min(quick, max(examples // workers, 256)), 1))
     return max(1, min(VECTOR * math.ceil(examples / blocks / VECTOR), fits, examples))
 
