@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -77,7 +77,7 @@ def measure(problem: Problem, loss: Loss, per_member: bool) -> dict[str, Margins
         return dict(zip(TERMS, map(Margins, found.by_trial, found.by_member, by_example)))
 
     with ThreadPoolExecutor(min(workers, 32)) as pool:
-        return join(list(pool.map(one_block, range(math.ceil(examples / size)))))
+        return join(pool.map(one_block, range(math.ceil(examples / size))))
 
 
 def _block(problem: Problem, rows: slice, repeated: int, loss: Loss) -> Problem:
@@ -109,16 +109,18 @@ def _block_size(problem: Problem, kind: str, sharing: int, workers: int) -> int:
     return max(1, min(VECTOR * math.ceil(examples / blocks / VECTOR), fits, examples))
 
 
-def join(parts: Sequence[dict[str, Margins]]) -> dict[str, Margins]:
-    """The margins of consecutive blocks of examples, as those of the whole."""
-    return {
-        name: Margins(
-            sum(part[name].by_trial for part in parts),
-            sum(part[name].by_member for part in parts),
-            np.concatenate([part[name].by_example for part in parts]),
-        )
-        for name in parts[0]
-    }
+def join(parts: Iterable[dict[str, Margins]]) -> dict[str, Margins]:
+    """The margins of consecutive blocks of examples, as those of the whole.
+
+    Each is let go as it comes. Kept, they would pin the freed blocks around them in the heap.
+    """
+    whole: dict[str, Margins] = {}
+    for part in parts:
+        for name, (by_trial, by_member, by_example) in part.items():
+            trials, members, examples = whole.get(name, (0, 0, []))
+            examples.append(by_example.copy())
+            whole[name] = Margins(trials + by_trial, members + by_member, examples)
+    return {k: v._replace(by_example=np.concatenate(v.by_example)) for k, v in whole.items()}
 
 
 def all_finite(found: dict[str, Margins]) -> bool:
