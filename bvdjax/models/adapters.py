@@ -91,7 +91,7 @@ def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
     model = Model(init, apply, readout, adopt)
     if isinstance(module, Network):
         return dataclasses.replace(
-            model, rowwise=True, rate_scale=module.rate_scale, dtype=module.dtype
+            model, rowwise=True, trusted=True, rate_scale=module.rate_scale, dtype=module.dtype
         )
     return model
 

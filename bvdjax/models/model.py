@@ -35,6 +35,7 @@ class Model:
         adopt: One trial's parameters, in the form that its user has them, to variables.
         rowwise: Whether each row's output is a fixed function of that row alone. Then a batch may
             be split, or padded with rows of no weight.
+        trusted: Whether the readout gives the outputs by construction, and so needs no check.
         rate_scale: Multiplies the learning rate of the paper's optimiser.
         dtype: What floating-point inputs are stored as.
     """
@@ -44,6 +45,7 @@ class Model:
     readout: Callable[[Variables, jax.Array], tuple[jax.Array, Readout]]
     adopt: Callable[[Any], Variables]
     rowwise: bool = False
+    trusted: bool = False
     rate_scale: float = 1
     dtype: Any = jnp.float32
 

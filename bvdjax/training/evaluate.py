@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.errors import FlaxError
 from jax import lax
 
 from bvdjax import checks, devices
 from bvdjax.estimators.arguments import Problem, checked
-from bvdjax.estimators.blocks import all_finite, join, measure
+from bvdjax.estimators.blocks import VECTOR, all_finite, join, measure
 from bvdjax.estimators.decomposition import Decomposition, summarise
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import Margins
@@ -36,7 +37,7 @@ def _reading(model: Model) -> Any:
     def read(variables: Variables, x: jax.Array) -> tuple[Readout, jax.Array]:
         with jax.default_matmul_precision("highest"):
             outputs, readout = model.readout(variables, x)
-        gap = misfit(outputs, readout)
+        gap = jnp.zeros(()) if model.trusted else misfit(outputs, readout)
         return readout._replace(hidden=readout.hidden.reshape(-1, len(readout.kernel))), gap
 
     return placement.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
@@ -60,6 +61,8 @@ class Reader:
         per_row = max(hidden, placement.cost(model, one, x).activations)
         most = max(1, BATCH["cpu" if devices.on_cpu() else "accelerator"] // per_row)
         self.rows = math.ceil(len(x) / math.ceil(len(x) / most))
+        if 2 * VECTOR < self.rows < len(x) // 8:  # so that the estimator's blocks need not overlap
+            self.rows -= self.rows % (2 * VECTOR)
 
         self.read = _reading(model)
         spare = -self.trials % jax.local_device_count()
