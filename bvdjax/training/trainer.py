@@ -167,24 +167,24 @@ class Trainer:
         chunks = ledger.chunks(self.layout.chunk * jax.local_device_count())
         if not chunks:
             return
-        self.compile()
         x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), placement.shardings()[1])
         stop = threading.Event()
+        run_chunk = functools.partial(self._run_chunk, self.compile(), x, ledger, stop)
         with ThreadPoolExecutor(self.layout.threads) as pool:
             try:
-                runs = [pool.submit(self._run_chunk, trials, x, ledger, stop) for trials in chunks]
+                runs = [pool.submit(run_chunk, trials) for trials in chunks]
                 for run in as_completed(runs):
                     run.result()
             finally:
                 stop.set()
 
     def _run_chunk(
-        self, trials: list[int], x: jax.Array, ledger: Ledger, stop: threading.Event
+        self, advance: Any, x: jax.Array, ledger: Ledger, stop: threading.Event, trials: list[int]
     ) -> None:
         if stop.is_set():
             return
         try:
-            advance, done = self.compile(), ledger.passes[trials[0]]
+            done = ledger.passes[trials[0]]
             state, subset = self._placed(trials, ledger)
             while done < self.loop.passes and not stop.is_set():
                 end, began = self._next_stop(done), time.monotonic()
