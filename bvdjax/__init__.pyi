@@ -17,12 +17,12 @@ from .models.adapters import from_linen as from_linen
 from .models.adapters import from_nnx as from_nnx
 from .models.networks import CNN as CNN
 from .models.networks import MLP as MLP
+from .reading.evaluate import decompose_model as decompose_model
 from .sweeps.recipe import PRESETS as PRESETS
 from .sweeps.recipe import Recipe as Recipe
 from .sweeps.recipe import preset as preset
 from .sweeps.store import Run as Run
 from .sweeps.store import load_run as load_run
 from .sweeps.sweep import sweep as sweep
-from .training.evaluate import decompose_model as decompose_model
-from .training.train import Trials as Trials
-from .training.train import train as train
+from .trials.train import Trials as Trials
+from .trials.train import train as train

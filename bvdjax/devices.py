@@ -50,3 +50,18 @@ def describe() -> str:
     if on_cpu():
         return f"{cores()} CPU cores"
     return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(
+        sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
+    )
+
+
+def require_host_memory(size: int) -> None:
+    """Trained weights are collected on the host, where stacking them takes a second copy."""
+    if 2 * size > (free := psutil.virtual_memory().available):
+        raise ValueError(
+            f"The trials' weights need {2 * size / 1e9:.3g} GB, but the host has {free / 1e9:.3g} "
+            "GB free. Use fewer trials, fewer recorded epochs or a narrower network."
+        )

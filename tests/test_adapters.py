@@ -11,7 +11,8 @@ import pytest
 from flax.training.train_state import TrainState
 
 import bvdjax
-from bvdjax.training import evaluate, placement
+from bvdjax.reading import evaluate
+from bvdjax.training import placement
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.cpu_convolutions import channels_last
 from bvdjax.training.settings import Training

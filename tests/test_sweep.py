@@ -17,8 +17,9 @@ from sklearn.datasets import load_diabetes
 import bvdjax
 from bvdjax import devices
 from bvdjax.estimators.terms import TERMS
+from bvdjax.reading import evaluate
 from bvdjax.sweeps.sweep import network
-from bvdjax.training import checkpoints, evaluate, trainer
+from bvdjax.training import checkpoints, trainer
 from bvdjax.training.trainer import Trainer
 
 TINY = {"widths": [3], "trials": 3, "epochs": 6, "warmup": 1, "record": [2], "progress": False}

@@ -14,7 +14,7 @@ from bvdjax import checks
 from bvdjax.models.adapters import from_function
 from bvdjax.random_features.activations import Activation, as_function
 from bvdjax.random_features.model import Inputs
-from bvdjax.training.train import train
+from bvdjax.trials.train import train
 
 
 class Snapshots(NamedTuple):

@@ -18,8 +18,8 @@ from bvdjax.models.networks import Network
 from bvdjax.sweeps.recipe import NETWORK_SETTINGS
 from bvdjax.sweeps.store import Run, environment
 from bvdjax.training.loop import storable
-from bvdjax.training.train import SGD_SETTINGS
 from bvdjax.training.trainer import Trainer
+from bvdjax.trials.train import SGD_SETTINGS
 
 TRACERS = ("jax", "flax", "optax")  # the libraries whose versions change a traced program
 NETWORK_TRACERS = ("bvdjax", "device")  # what also does, if it has a built-in network inside

@@ -23,17 +23,18 @@ from bvdjax.data.load import load_dataset
 from bvdjax.estimators.decomposition import summarise
 from bvdjax.estimators.terms import TERMS
 from bvdjax.files import writing
+from bvdjax.models import examples
 from bvdjax.models.adapters import is_model
 from bvdjax.models.networks import CNN, MLP, Network
+from bvdjax.reading.evaluate import margins_of
 from bvdjax.sweeps import identity
 from bvdjax.sweeps.recipe import GENERAL, NETWORK_SETTINGS, Recipe, preset
 from bvdjax.sweeps.store import Run, RunFolder, load_run, lock
-from bvdjax.training import examples, hosts
+from bvdjax.training import hosts
 from bvdjax.training.checkpoints import Checkpoints
-from bvdjax.training.evaluate import margins_of
 from bvdjax.training.progress import Progress
-from bvdjax.training.train import SGD_SETTINGS, Trials, refuse_unused
 from bvdjax.training.trainer import Trainer
+from bvdjax.trials.train import SGD_SETTINGS, Trials, refuse_unused
 
 Measure = Callable[[Trials, Dataset], Mapping[str, float]]
 SPARE = 10**8  # predictions that the estimator streams in a tenth of the time it takes to compile

@@ -13,13 +13,15 @@ import jax
 import numpy as np
 import optax
 
-from bvdjax import devices
+from bvdjax import devices, sharding
+from bvdjax.models import examples
 from bvdjax.models.adapters import as_model
+from bvdjax.models.cost import cost, nbytes
 from bvdjax.models.networks import Network
-from bvdjax.training import examples, hosts, placement
+from bvdjax.reading.evaluate import Reader
+from bvdjax.training import hosts, placement
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
-from bvdjax.training.evaluate import Reader
 from bvdjax.training.ledger import Ledger
 from bvdjax.training.loop import Loop, Outcome, State
 from bvdjax.training.schedule import mean_field_rate, paper_optimizer
@@ -77,19 +79,19 @@ class Trainer:
         self._start = jax.jit(self.loop.start, compiler_options=quick)
         self._state = self._start.eval_shape(self.draws.key("init", 0), self._sample)
         self._subset = self.draws.subset(0, self.masked)
-        self.cost = placement.cost(model, variables, self._sample)
+        self.cost = cost(model, variables, self._sample)
         self.mine = hosts.my_trials(self.draws.trials)
         self.layout = placement.layout(
             self.cost,
-            state=placement.nbytes((self._state, self._subset)),
+            state=nbytes((self._state, self._subset)),
             data=x.size * self._sample.itemsize,
             rows=rows,
             trials=len(self.mine),
             rowwise=model.rowwise,
             masked=self.masked,
         )
-        self.outcome_bytes = placement.nbytes(self._state.outcome) * self.draws.trials
-        placement.require_host_memory(self.outcome_bytes)
+        self.outcome_bytes = nbytes(self._state.outcome) * self.draws.trials
+        devices.require_host_memory(self.outcome_bytes)
         self._compiled: dict[placement.Layout, Any] = {}
         self._compiling, self._pass_seconds = threading.Lock(), math.inf
 
@@ -110,7 +112,7 @@ class Trainer:
             lambda a: jax.ShapeDtypeStruct((chunk, *a.shape), a.dtype), (self._state, self._subset)
         )
         x = jax.ShapeDtypeStruct(self.x.shape, self._sample.dtype)
-        advance = placement.over_devices(placement.over_trials(loop.advance), 2, 2)
+        advance = sharding.over_devices(placement.over_trials(loop.advance), 2, 2)
         traced = advance.trace(state, subset, x, np.zeros(2, np.int32))
         return traced.lower(lowering_platforms=platform and (platform,))
 
@@ -146,14 +148,14 @@ class Trainer:
         devices.float64_devices()  # fails now, not after training, if JAX was denied the host
         in_flight = self.layout.chunk * jax.local_device_count() * self.layout.threads
         in_flight = min(in_flight, len(self.mine)) + 1
-        checkpoints.require(self.outcome_bytes + in_flight * placement.nbytes(self._state))
+        checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state))
         ledger = Ledger(self.mine, self._state, self.loop.passes, checkpoints, report)
         while len(ledger.outcomes) < len(self.mine):
             try:
                 ledger.load()
                 self._run_chunks(ledger)
             except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-                if not placement.out_of_memory(error):
+                if not devices.out_of_memory(error):
                     raise
                 if (smaller := self.layout.halved(self.loop.model.rowwise)) is None:
                     raise ValueError(
@@ -167,7 +169,7 @@ class Trainer:
         chunks = ledger.chunks(self.layout.chunk * jax.local_device_count())
         if not chunks:
             return
-        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), placement.shardings()[1])
+        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), sharding.shardings()[1])
         stop = threading.Event()
         run_chunk = functools.partial(self._run_chunk, self.compile(), x, ledger, stop)
         with ThreadPoolExecutor(self.layout.threads) as pool:
@@ -204,7 +206,7 @@ class Trainer:
         ]
         parts += parts[-1:] * (self.layout.chunk * jax.local_device_count() - len(trials))
         stacked = jax.tree.map(lambda *a: np.stack(a), *parts)
-        return jax.device_put(stacked, placement.shardings()[0])
+        return jax.device_put(stacked, sharding.shardings()[0])
 
     def _next_stop(self, done: int) -> int:
         end = done + max(1, int(STRETCH / max(self._pass_seconds, 1e-6)))

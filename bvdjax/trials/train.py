@@ -13,11 +13,11 @@ from bvdjax.estimators.decomposition import Decomposition
 from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.sources import Split, split_by_source
 from bvdjax.estimators.terms import TERMS
+from bvdjax.models import examples
 from bvdjax.models.model import Model, Variables
-from bvdjax.training import examples
+from bvdjax.reading.evaluate import Reader, decompose_model
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
-from bvdjax.training.evaluate import Reader, decompose_model
 from bvdjax.training.loop import Outcome
 from bvdjax.training.progress import Progress
 from bvdjax.training.settings import Training

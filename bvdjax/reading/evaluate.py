@@ -12,7 +12,7 @@ import numpy as np
 from flax.errors import FlaxError
 from jax import lax
 
-from bvdjax import checks, devices
+from bvdjax import checks, devices, sharding
 from bvdjax.estimators.arguments import Problem, checked
 from bvdjax.estimators.blocks import VECTOR, all_finite, join, measure
 from bvdjax.estimators.decomposition import Decomposition, summarise
@@ -20,9 +20,10 @@ from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import Margins
 from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.terms import TERMS
+from bvdjax.models import examples
 from bvdjax.models.adapters import as_model
+from bvdjax.models.cost import cost
 from bvdjax.models.model import MISFIT, Model, Variables, misfit
-from bvdjax.training import examples, placement
 from bvdjax.training.checkpoints import Checkpoints
 
 # Bytes, at most, of all trials' hidden units for one batch, and of one trial's activations.
@@ -40,7 +41,7 @@ def _reading(model: Model) -> Any:
         gap = jnp.zeros(()) if model.trusted else misfit(outputs, readout)
         return readout._replace(hidden=readout.hidden.reshape(-1, len(readout.kernel))), gap
 
-    return placement.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
+    return sharding.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
 
 
 class Reader:
@@ -58,7 +59,7 @@ class Reader:
                 "trial's variables, BatchNorm's included, or stack them on axis 0."
             ) from error
         hidden = 4 * self.trials * math.prod(self.tokens) * self.members
-        per_row = max(hidden, placement.cost(model, one, x).activations)
+        per_row = max(hidden, cost(model, one, x).activations)
         most = max(1, BATCH["cpu" if devices.on_cpu() else "accelerator"] // per_row)
         self.rows = math.ceil(len(x) / math.ceil(len(x) / most))
         if 2 * VECTOR < self.rows < len(x) // 8:  # so that the estimator's blocks need not overlap
@@ -70,7 +71,7 @@ class Reader:
             variables = jax.tree.map(
                 lambda a: np.concatenate([a, a[:1].repeat(spare, 0)]), variables
             )
-        self.variables = jax.device_put(variables, placement.shardings()[0])
+        self.variables = jax.device_put(variables, sharding.shardings()[0])
 
     def batches(self, start: int = 0) -> Iterator[tuple[int, Readout]]:
         """Each batch's first row and readout. The last batch is filled up with copies."""
@@ -85,7 +86,7 @@ class Reader:
 
     def whole(self) -> Readout:
         count = len(self.x) * math.prod(self.tokens)
-        placement.require_host_memory(4 * self.trials * count * self.members)
+        devices.require_host_memory(4 * self.trials * count * self.members)
         parts = [jax.device_get(readout) for _, readout in self.batches()]
         return parts[0]._replace(hidden=np.hstack([part.hidden for part in parts])[:, :count])
 

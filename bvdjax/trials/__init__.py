@@ -1,0 +1,1 @@
+"""Trained copies of a model: making them, asking them questions, and keeping them."""
