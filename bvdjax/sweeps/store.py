@@ -40,6 +40,10 @@ class Run:
     environments: list[dict[str, str]]
     tables: dict[str, pd.DataFrame]
 
+    @property
+    def axes(self) -> list[str]:
+        return ["width"]
+
     def to_pandas(self, table: str = "results") -> pd.DataFrame:
         """`"results"` has a row per width; `"history"` a row per width and recorded epoch."""
         if table not in self.tables:
