@@ -1,36 +1,32 @@
-"""What the machine offers: devices, cores and memory."""
+"""What the machine offers: devices, cores, memory and other hosts."""
 
+import functools
+import importlib.metadata
+import math
 import os
-from typing import Any
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
 
 import jax
 import psutil
 
-# For CPU programs that we already run on every core. XLA would split their small loops among the
-# cores again, which makes some of them ten times slower.
-ONE_CORE: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+ROOT = Path("/")  # where `proc` and `sys` are
+JOIN_SECONDS = 3600  # how long a host waits for the others to start
+
+# Compiler options for CPU programs that we already run on every core. XLA would split their small
+# loops among the cores again, which makes some of them ten times slower.
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def on_cpu() -> bool:
+    """Whether JAX computes on the CPU."""
     return jax.default_backend() == "cpu"
 
 
-def cores() -> int:
-    """The cores that this process may use, which under Slurm is fewer than the machine has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def free_memory() -> int:
-    """Bytes that one local device can still hand out."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available // jax.local_device_count()
-
-
-def float64_devices() -> list[Any]:
+def float64_devices() -> list[jax.Device]:
     """Where to compute in float64. A TPU has no hardware for it, so its host does the work."""
     return jax.local_devices(backend="cpu" if jax.default_backend() == "tpu" else None)
 
@@ -42,6 +38,7 @@ def capability() -> float:
 
 
 def has_bfloat16() -> bool:
+    """Whether the accelerator multiplies bfloat16 matrices in hardware."""
     return jax.default_backend() == "tpu" or capability() >= 8
 
 
@@ -52,16 +49,194 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
 
 
-def out_of_memory(error: Exception) -> bool:
+def cores() -> int:
+    """The cores that this process may use, within the limits of its container or Slurm job."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for group in _control_groups("cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():  # no quota is written "max" or "-1"
+                count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def host_memory() -> int:
+    """Bytes that the host can still hand out, within the limits of a container or Slurm job."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups("memory"):
+        version_2 = _words(group / "memory.max") + _words(group / "memory.current")
+        version_1 = _words(group / "memory.limit_in_bytes") + _words(
+            group / "memory.usage_in_bytes"
+        )
+        match version_2 or version_1:
+            case [limit, used] if limit.isdigit():  # no limit is written "max"
+                available = min(available, int(limit) - int(used) + _cached_files(group))
+    return max(available, 0)
+
+
+def free_memory() -> int:
+    """Bytes that one local device can still hand out."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return host_memory() // jax.local_device_count()
+
+
+def require_host_memory(size: int) -> None:
+    """Refuse `size` bytes of trained weights unless they fit twice, as stacking them needs."""
+    if 2 * size > (available := host_memory()):
+        raise ValueError(
+            f"The trials' weights need {2 * size / 1e9:.3g} GB, but this process has "
+            f"{available / 1e9:.3g} GB of the host's memory left. Use fewer trials, fewer recorded "
+            "epochs or a narrower network, or give the job more memory."
+        )
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that the host or a device ran out of memory."""
     return isinstance(error, MemoryError) or any(
         sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
     )
 
 
-def require_host_memory(size: int) -> None:
-    """Trained weights are collected on the host, where stacking them takes a second copy."""
-    if 2 * size > (free := psutil.virtual_memory().available):
-        raise ValueError(
-            f"The trials' weights need {2 * size / 1e9:.3g} GB, but the host has {free / 1e9:.3g} "
-            "GB free. Use fewer trials, fewer recorded epochs or a narrower network."
+def _control_groups(controller: str) -> list[Path]:
+    """The folders of this process's Linux control group and of those around it.
+
+    Any of them may hold the limit: Slurm sets it on the job, above the step and the task. A
+    container sees its own group at the top, and then the folders below do not exist.
+    """
+    folders = []
+    for line in _text(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        if not controllers:  # version 2, in which all controllers share one tree
+            tree = ROOT / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            tree = ROOT / "sys/fs/cgroup" / controller
+        else:
+            continue
+        folders += [tree / level for level in (group, *group.parents)]
+    return folders
+
+
+def _cached_files(group: Path) -> int:
+    """Bytes of files that count as a group's memory, but that Linux drops before its limit."""
+    words = _words(group / "memory.stat")
+    stats = dict(zip(words[::2], words[1::2]))
+    # Version 1 counts the groups inside this one only under "total_".
+    names = "active_file", "inactive_file"
+    return sum(int(stats.get(f"total_{name}", stats.get(name, 0))) for name in names)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:  # each system has only some of these files
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def why_gpu_is_unused() -> str | None:
+    """The cause and the remedy, if JAX fell back to the CPU beside an NVIDIA GPU.
+
+    Returns:
+        None if JAX uses an accelerator, if there is no GPU, or if the user chose the CPU.
+    """
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not on_cpu() or hidden or jax.config.jax_platforms == "cpu":
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    try:
+        cards = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):  # no driver, or no GPU for this job
+        return None
+    if not cards.strip():
+        return None
+    card = cards.splitlines()[0]
+    return f"JAX is running on the CPU, and not on the NVIDIA GPU ({card}). {_cuda_fault(card)}"
+
+
+def _cuda_fault(card: str) -> str:
+    """Why JAX cannot use a card, given as `Tesla T4, 550.54.15, 7.5`, and what to do."""
+    if sys.platform == "win32":
+        return "JAX has no CUDA build for Windows. Run it under WSL2."
+    suitable = ["cuda12"]
+    if numbers := re.search(r", (\d+)[\d.]*, (\d+\.\d+)$", card):
+        driver, compute_capability = int(numbers[1]), float(numbers[2])
+        if driver < 525:
+            return "JAX needs NVIDIA's driver 525 or later. Update the driver."
+        if driver >= 580 and compute_capability >= 7.5:
+            suitable.append("cuda13")
+    for extra in "cuda13", "cuda12":
+        try:
+            version = importlib.metadata.version(f"jax-{extra}-plugin")
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        if extra not in suitable:
+            return (
+                "Its CUDA 13 plugin needs driver 580 and compute capability 7.5. Run: pip "
+                'uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install "jax[cuda12]"'
+            )
+        if version != jax.__version__:
+            return (
+                f"Its CUDA plugin is version {version}, but JAX is {jax.__version__}. "
+                f'Run: pip install "jax[{extra}]"'
+            )
+        return (
+            "Its CUDA plugin did not start, and JAX's log above says why. Often LD_LIBRARY_PATH "
+            "leads to another CUDA: unset it. If the plugin was just installed, restart Python."
         )
+    return f'Its CUDA plugin is not installed. Run: pip install "jax[{suitable[-1]}]"'
+
+
+@functools.cache
+def warn_if_gpu_unused() -> None:
+    """Warn, once in a process, if JAX fell back to the CPU beside an NVIDIA GPU."""
+    if cause := why_gpu_is_unused():
+        warnings.warn(cause, RuntimeWarning, stacklevel=3)
+
+
+def join_hosts() -> None:
+    """Join the other processes of a Slurm, Open MPI or TPU pod job. Call it before using JAX.
+
+    A process that has its host to itself, or that Slurm gave GPUs of its own, uses all the GPUs
+    that it sees. Processes that share a host's GPUs take one each. Hosts may start up to an hour
+    apart.
+
+    Example:
+        >>> import bvdjax
+        >>> bvdjax.join_hosts()  # doctest: +SKIP
+    """
+    if jax.distributed.is_initialized():
+        return
+    # That service would swallow SIGTERM, on which a run saves its work and stops.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Given None, JAX keeps only the GPU of the process's local rank. Given no ids, it keeps all.
+    keep_all = _has_gpus_to_itself() and "JAX_LOCAL_DEVICE_IDS" not in os.environ
+    try:
+        jax.distributed.initialize(
+            local_device_ids=[] if keep_all else None, initialization_timeout=JOIN_SECONDS
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"There is no job to join ({error}) Start the command with srun or mpirun, or on "
+            "each host of a TPU pod."
+        ) from error
+    # The hosts list their devices to each other at JAX's first use, and wait only two minutes for
+    # that. Now they are in step; after loading their data they may not be.
+    jax.devices()
+
+
+def _has_gpus_to_itself() -> bool:
+    """Whether this process is alone on its host, or sees only GPUs that are meant for it."""
+    if local_processes := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return local_processes == "1"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        os.environ.get("SLURM_NTASKS") == os.environ.get("SLURM_STEP_NUM_NODES")
+        or "SLURM_GPUS_PER_TASK" in os.environ
+        or (visible is not None and "," not in visible)
+    )
