@@ -18,8 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import xlogy
+from scipy import special
 
-from bvdjax import checks
+from bvdjax import checks, devices
 from bvdjax.estimators.arithmetic import CPU_FLOAT64, PLAIN, Arithmetic, ordered, polynomial
 
 Slabs = list[jax.Array]
@@ -30,6 +31,10 @@ NEAR = 0.1
 
 def _like(z: jax.Array, other: Slabs) -> Slabs:
     return list(jnp.split(z, len(other)))
+
+
+def _class_shares(labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique(labels.ravel(), return_inverse=True)[1], shares)
 
 
 def _exp_excess(x: jax.Array) -> jax.Array:
@@ -43,6 +48,10 @@ class Loss:
 
     name: ClassVar[str]
     separable: ClassVar[bool] = False  # whether it is a sum of one loss per output
+    takes_labels: ClassVar[bool] = False  # whether its targets are classes
+    takes_counts: ClassVar[bool] = False  # whether its targets are counts, which cannot be scaled
+    votes: ClassVar[bool] = False  # whether predictions are labels, which are combined by a vote
+    quadratic: ClassVar[bool] = False  # whether it is the squared distance to the target
     _cpu_float64: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     @property
@@ -86,6 +95,25 @@ class Loss:
         """What to take from `z`, so that no term changes but a large offset eats no digits."""
         return self.origin(first)
 
+    def constant_loss(self, y: np.ndarray, weights: np.ndarray | None = None) -> float:
+        """The mean loss of the best constant prediction.
+
+        Args:
+            y: Labels or values `[example]`, or `[example, output]`.
+            weights: `[example]`, on any scale. Where it is 0, `y` may hold anything.
+        """
+        weights = np.ones(len(y)) if weights is None else np.asarray(weights, np.float64)
+        y = np.asarray(y).reshape(len(y), -1)[weights > 0]
+        return float(self._constant_loss(y, weights[weights > 0] / weights.sum()))
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        """Under every Bregman loss the best constant predicts the targets' mean."""
+        with jax.enable_x64(True), jax.default_device(devices.float64_devices()[0]):
+            targets = jnp.asarray(y.T, jnp.float64)
+            mean = (targets @ shares)[:, None]
+            best = jnp.broadcast_to(self.link(mean, jnp.zeros_like(mean)), targets.shape)
+            return float(self.error_from(targets)([best]) @ shares)
+
     def check_outputs(self, outputs: int) -> None:
         """Refuse a number of outputs that the loss means nothing for."""
 
@@ -105,7 +133,10 @@ class SquaredError(Loss):
     """`(y - z)^2`, summed over outputs."""
 
     name = "squared_error"
-    separable = True
+    separable = quadratic = True
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        return (shares @ (y - shares @ y) ** 2).sum()
 
     def error_from(self, y: jax.Array) -> Measure:
         return lambda z: self._sum((a - b) ** 2 for a, b in zip(_like(y, z), z))
@@ -124,6 +155,12 @@ class CrossEntropy(Loss):
     """`KL(y || softmax(z))` in nats, which for a class label is the cross-entropy."""
 
     name = "cross_entropy"
+    takes_labels = True
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        if y.shape[1] == 1:
+            return special.entr(_class_shares(y, shares)).sum()
+        return (special.entr(shares @ y) - shares @ special.entr(y)).sum()
 
     def check_outputs(self, outputs: int) -> None:
         if outputs < 2:
@@ -221,7 +258,10 @@ class Poisson(Loss):
     """`y log(y / rate) - y + rate`, half the deviance, where predictions are log-rates."""
 
     name = "poisson"
-    separable = True
+    separable = takes_counts = True
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        return (shares @ special.kl_div(y, shares @ y)).sum()
 
     def _from(self, rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
         def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
@@ -253,11 +293,15 @@ class ZeroOne(Loss):
     """1 for a wrong label. It has no divergence: centroids are votes, and terms are effects."""
 
     name = "zero_one"
+    takes_labels = votes = True
     ties: str = "lowest"
     classes: int | None = None  # set when the labels are known to be 0..classes-1
 
     def __post_init__(self) -> None:
         checks.one_of("rule for ties", self.ties, ("lowest", "highest"))
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        return 1 - _class_shares(y, shares).max()
 
     def for_cpu_float64(self) -> Self:
         return self  # JAX 0.10 cannot compile those forms' barriers inside a vote's small loop
