@@ -16,7 +16,7 @@ import bvdjax
 from benchmarks import pytorch
 from benchmarks.measure import show, timed
 from bvdjax import devices
-from bvdjax.models import convolution, networks
+from bvdjax.models import pooling
 from bvdjax.sweeps.sweep import network
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.progress import product_rate, work
@@ -92,8 +92,8 @@ def _width(
         return 1e3 * seconds / made.loop.passes * rows / size * 50 / trials
 
     row = {"width": width, "bvdjax ms": step(made)}
-    if cnn and devices.capability() == 9:
-        with mock.patch.object(networks, "pooled_relu", convolution.portable_pooled_relu):
+    if cnn and pooling.has_kernel():
+        with mock.patch.object(pooling, "has_kernel", lambda: False):
             row["portable ms"] = step(trainer(**short))
     shape = cnn, x[0].size, width, outputs, rows, size
     row["PyTorch loop ms"] = 1e3 * pytorch.loop(*shape)

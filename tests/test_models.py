@@ -8,7 +8,7 @@ from jax import lax
 
 import bvdjax
 from bvdjax import devices
-from bvdjax.models import convolution
+from bvdjax.models import pooling
 from bvdjax.training.settings import Training
 from bvdjax.training.trainer import Trainer
 
@@ -120,58 +120,11 @@ def trainer(model, size=32, chunk=3, **settings):
 @pytest.mark.parametrize(("width", "pooled", "chunk"), [(8, False, 3), (200, True, 1)])
 def test_hopper_is_chosen_by_itself_and_lowers_for_cuda(monkeypatch, width, pooled, chunk):
     monkeypatch.setattr(devices, "capability", lambda: 9.0)
+    monkeypatch.setattr(pooling, "kernel_works", lambda: True)
     model = bvdjax.CNN(width=width, outputs=10, pooled=pooled, dtype=jnp.bfloat16)
     text = trainer(model, chunk=chunk, batch_size=25).lowered("cuda").as_text()
     assert "mosaic_gpu" in text
     assert "stablehlo.convolution" not in text
-
-
-def pool_and_gradients(function, windows, weights, g):
-    def one(windows, weights, g):
-        value, pull_back = jax.vjp(function, windows, weights)
-        return value, *pull_back(g)
-
-    return [np.asarray(a, "f") for a in jax.jit(jax.vmap(one))(windows, weights, g)]
-
-
-def assert_fused_matches_portable(rng, images, positions, width):
-    from bvdjax.models import hopper
-
-    windows = jnp.asarray(np.maximum(rng.normal(size=(2, images, positions, 144)), 0), "bfloat16")
-    weights = jnp.asarray(rng.normal(size=(2, 144, width)), "bfloat16").astype("f")
-    g = rng.normal(size=(2, images, width)).astype("f")
-    fused = pool_and_gradients(hopper.pooled_relu, windows, weights, g)
-    plain = pool_and_gradients(convolution.portable_pooled_relu, windows.astype("f"), weights, g)
-    for ours, theirs, tolerance in zip(fused, plain, [1e-4, 1e-2, 1e-2]):
-        assert np.linalg.norm(ours - theirs) < tolerance * np.linalg.norm(theirs)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(devices.capability() != 9, reason="needs a Hopper GPU")
-@pytest.mark.parametrize("shape", [(32, 784, 256), (7, 784, 8), (17, 256, 200), (1, 9, 1)])
-def test_the_hopper_kernel_matches_the_portable_path(rng, shape):
-    assert_fused_matches_portable(rng, *shape)
-
-
-def test_padding_and_batching_around_the_kernel(rng, monkeypatch):
-    """The two kernels are replaced by their formulas, which checks everything else on a CPU."""
-    from bvdjax.models import hopper
-
-    def mask(patches, weights):
-        assert not any(np.mod([*patches.shape[1:3], weights.shape[1]], [16, 16, 128]))
-        return (jnp.einsum("tbpd,tkd->tbpk", patches.astype("f"), weights.astype("f")) > 0) * 1.0
-
-    def forward(patches, weights):
-        s = jnp.einsum("tbpk,tbpd->tbkd", mask(patches, weights), patches.astype("f"))
-        return (s * weights[:, None]).sum(-1), s.astype(patches.dtype)
-
-    def backward(patches, weights, g):
-        dz = mask(patches, weights) * g[:, :, None]
-        return jnp.einsum("tbpk,tkd->tbpd", dz, weights.astype("f")).astype(patches.dtype)
-
-    monkeypatch.setattr(hopper, "forward", forward)
-    monkeypatch.setattr(hopper, "backward", backward)
-    assert_fused_matches_portable(rng, 5, 9, 3)
 
 
 @pytest.mark.usefixtures("as_on_an_accelerator")

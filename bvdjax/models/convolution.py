@@ -44,7 +44,7 @@ def _unpatch(_: None, g: jax.Array) -> tuple[jax.Array]:
 patches.defvjp(lambda images: (patches(images), None), _unpatch)
 
 
-def _times(windows: jax.Array, weights: jax.Array) -> jax.Array:
+def windows_times(windows: jax.Array, weights: jax.Array) -> jax.Array:
     precision = "highest" if windows.dtype == jnp.float32 else None
     flat = windows.reshape(-1, windows.shape[-1])
     if devices.on_cpu() and weights.shape[1] < 32:  # gives the gradient the longer rows
@@ -57,17 +57,4 @@ def convolve(images: jax.Array, weights: jax.Array) -> jax.Array:
     """An unpadded convolution with `weights[9 c, filter]`."""
     spare = 0 if devices.on_cpu() else -len(weights) % 8  # tensor cores take multiples of 8
     windows = jnp.pad(patches(images), [(0, 0)] * 3 + [(0, spare)])
-    return _times(windows, jnp.pad(weights, [(0, spare), (0, 0)]))
-
-
-def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
-    """The mean over positions of `relu(windows[image, position] @ weights)`, in float32."""
-    if windows.dtype == jnp.bfloat16 and devices.capability() == 9:
-        from bvdjax.models import hopper
-
-        return hopper.pooled_relu(windows, weights)
-    return portable_pooled_relu(windows, weights)
-
-
-def portable_pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
-    return jax.nn.relu(_times(windows, weights)).mean(1, dtype=jnp.float32)
+    return windows_times(windows, jnp.pad(weights, [(0, spare), (0, 0)]))

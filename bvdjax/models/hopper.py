@@ -1,4 +1,4 @@
-"""Convolution, ReLU and average pool in one Mosaic GPU kernel, which never stores activations.
+"""Convolution, ReLU and average pool as Mosaic GPU kernels, which never store activations.
 
 For Hopper. With P one image's patches, W the weights and M the 0/1 mask of `P W^T > 0`:
 
@@ -8,96 +8,60 @@ For Hopper. With P one image's patches, W the weights and M the 0/1 mask of `P W
     dP = (M * g) W      the backward kernel, which recomputes M
 
 The kernels take `patches[trial, image, position, 144]` and `weights[trial, unit, 144]` in 16 bits.
+Each block of threads has two warpgroups that compute and a third that copies. `fused.py` makes a
+JAX function of them.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 IMAGES, POSITIONS, UNITS = 16, 16, 128  # the kernels take multiples of these
+FEWEST_POSITIONS = 64  # the backward kernel copies this many at a time
+MOST_UNITS = 8192  # the backward kernel holds two images' gradients in shared memory
+
+# An array in a GPU's memory, a view of one, or a barrier. Pallas has no one type for these.
+Ref: TypeAlias = Any
 
 f32 = jnp.float32
 WGMMA = plgpu.Layout.WGMMA
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
-
-def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
-    """`convolution.pooled_relu` for any sizes. Zero patches and zero units add nothing."""
-    (images, positions, _), units = windows.shape, weights.shape[1]
-    windows = jnp.pad(windows, [(0, -images % IMAGES), (0, -positions % POSITIONS), (0, 0)])
-    weights = jnp.pad(weights.T, [(0, -units % UNITS), (0, 0)])
-    return _sums(windows, weights)[:images, :units] / positions
-
-
-@jax.custom_vjp
-def _sums(patches: jax.Array, weights: jax.Array) -> jax.Array:
-    return _forward_rule(patches, weights)[0]
-
-
-def _forward_rule(patches: jax.Array, weights: jax.Array) -> tuple[jax.Array, Any]:
-    weights = weights.astype(patches.dtype)
-    sums, s = _per_trial(forward)(patches, weights)
-    return sums, (patches, weights, s)
-
-
-def _backward_rule(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
-    patches, weights, s = saved
-    return _per_trial(backward)(patches, weights, g), (s * g[..., None]).sum(axis=0)
-
-
-_sums.defvjp(_forward_rule, _backward_rule)
-
-
-def _per_trial(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """One trial's call of `kernel`, which `vmap` turns into a single launch for all trials."""
-
-    @jax.custom_batching.custom_vmap
-    def one(*arrays: jax.Array) -> Any:
-        return jax.tree.map(lambda a: a[0], kernel(*(a[None] for a in arrays)))
-
-    @one.def_vmap
-    def _(trials: int, batched: list[bool], *arrays: jax.Array) -> Any:
-        full = (
-            a if b else jnp.broadcast_to(a, (trials, *a.shape)) for a, b in zip(arrays, batched)
-        )
-        out = kernel(*full)
-        return out, jax.tree.map(lambda _: True, out)
-
-    return one
-
-
 # JAX 0.10 requires an index here, and later versions refuse one.
-_load: Any = plgpu.load
+_load: Callable[..., jax.Array] = plgpu.load
 if "idx" in inspect.signature(_load).parameters:
     _load = functools.partial(_load, idx=())
 
 
-def _smem(shape: tuple[int, ...], dtype: Any) -> Any:
+def _smem(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
     transforms = plgpu.TilingTransform((8, 16)), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def _product(a: Any, b: Any) -> jax.Array:
-    def run(acc: Any) -> jax.Array:
+def _product(a: jax.Array, b: Ref) -> jax.Array:
+    def run(acc: Ref) -> jax.Array:
         plgpu.wgmma(acc, a, b)
         return acc[...]
 
     return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1]), f32))
 
 
-def _produce(steps: int, stages: int, source: Any, ring: Any, full: Any, free: Any) -> None:
+def _produce(
+    steps: int, stages: int, source: Callable[[jax.Array], Ref], ring: Ref, full: Ref, free: Ref
+) -> None:
     """The copying warpgroup: keep `ring` filled with source(0), source(1), ..."""
     plgpu.set_max_registers(40, action="decrease")
 
     @pl.loop(0, steps)
-    def _(i: Any) -> None:
+    def _(i: jax.Array) -> None:
         slot = lax.rem(i, stages)
         pl.when(i >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
         plgpu.copy_gmem_to_smem(source(i), ring.at[slot], full.at[slot])
@@ -113,14 +77,14 @@ def forward(patches: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Arra
     tile = max(n for n in range(16, 129, 16) if positions % n == 0)
     units, dtype, tiles = weights.shape[1], patches.dtype, positions // tile
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         p_ref, w_ref, h_ref, s_ref, ring, own, full, free, loaded = refs
         t, wg = lax.axis_index("trial"), lax.axis_index("wg")
         first = t * batch + lax.axis_index("images") * images
 
         @pl.when(wg == 2)
         def _() -> None:
-            def source(i: Any) -> Any:
+            def source(i: jax.Array) -> Ref:
                 return p_ref.at[first + lax.div(i, tiles), pl.ds(lax.rem(i, tiles) * tile, tile)]
 
             _produce(images * tiles, stages, source, ring, full, free)
@@ -134,10 +98,10 @@ def forward(patches: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Arra
             w = _load(buffer, layout=WGMMA)
 
             @pl.loop(0, images)
-            def _(image: Any) -> None:
-                def accumulate(s_acc: Any) -> jax.Array:
+            def _(image: jax.Array) -> None:
+                def accumulate(s_acc: Ref) -> jax.Array:
                     @pl.loop(0, tiles)
-                    def _(j: Any) -> None:
+                    def _(j: jax.Array) -> None:
                         slot = lax.rem(image * tiles + j, stages)
                         plgpu.barrier_wait(full.at[slot])
                         z = _product(w, ring.at[slot].transpose((1, 0)))
@@ -186,14 +150,14 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
     units, dtype = weights.shape[1], patches.dtype
     blocks, rows = units // tile, pl.cdiv(positions, 64)
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         p_ref, w_ref, g_ref, dp_ref, ring, p_smem, dp_smem, g_smem = refs[:8]
         full, free, loaded, g_loaded = refs[8:]
         t, wg = lax.axis_index("trial"), lax.axis_index("wg")
 
         @pl.when(wg == 2)
         def _() -> None:
-            def source(i: Any) -> Any:
+            def source(i: jax.Array) -> Ref:
                 return w_ref.at[t, pl.ds(lax.rem(i, blocks) * tile, tile)]
 
             _produce(rows * blocks, stages, source, ring, full, free)
@@ -203,9 +167,8 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
             plgpu.set_max_registers(232, action="increase")
             image = t * batch + lax.axis_index("pair") * 2 + wg
 
-            def fetch(
-                row: Any,
-            ) -> None:  # rows past the image's end read as zero and are not written back
+            def fetch(row: int | jax.Array) -> None:
+                """Positions past the image's end read as zero, and are not written back."""
                 plgpu.copy_gmem_to_smem(
                     p_ref.at[image, pl.ds(row * 64, 64)], p_smem.at[wg], loaded.at[wg]
                 )
@@ -215,15 +178,15 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
             plgpu.barrier_wait(g_loaded.at[wg])
 
             @pl.loop(0, rows)
-            def _(row: Any) -> None:
+            def _(row: jax.Array) -> None:
                 plgpu.barrier_wait(loaded.at[wg])
                 p = _load(p_smem.at[wg], layout=WGMMA)
                 plgpu.commit_smem()
                 pl.when(row + 1 < rows)(lambda: fetch(row + 1))
 
-                def accumulate(dp_acc: Any) -> jax.Array:
+                def accumulate(dp_acc: Ref) -> jax.Array:
                     @pl.loop(0, blocks)
-                    def _(j: Any) -> None:
+                    def _(j: jax.Array) -> None:
                         slot = lax.rem(row * blocks + j, stages)
                         plgpu.barrier_wait(full.at[slot])
                         z = _product(p, ring.at[slot].transpose((1, 0)))
@@ -246,7 +209,7 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
             plgpu.wait_smem_to_gmem(0)
 
     n = trials * batch
-    return plgpu.kernel(
+    gradient = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((n, positions, d), dtype),
         scratch_types=(
@@ -264,6 +227,5 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
         num_threads=3,
         thread_name="wg",
         compiler_params=PARAMS,
-    )(patches.reshape(n, positions, d), weights, g.astype(dtype).reshape(n, blocks, tile)).reshape(
-        patches.shape
-    )
+    )(patches.reshape(n, positions, d), weights, g.astype(dtype).reshape(n, blocks, tile))
+    return gradient.reshape(patches.shape)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from bvdjax import checks, devices
 from bvdjax.estimators.readout import Readout
 from bvdjax.models import PARAMETERIZATIONS
-from bvdjax.models.convolution import convolve, patches, pooled_relu
+from bvdjax.models.convolution import convolve, patches
+from bvdjax.models.pooling import pooled_relu
 
 
 class Network(nn.Module, kw_only=True):

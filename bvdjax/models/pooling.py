@@ -1,0 +1,105 @@
+"""The CNN's last hidden layer: by a fused kernel on a GPU that proves to run it, else plainly."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bvdjax import devices
+from bvdjax.models import tuning
+from bvdjax.models.convolution import windows_times
+
+TOLERANCE = 0.01  # of the kernel's relative errors; bfloat16's rounding gives 0.003
+
+
+def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    """The mean over positions of `relu(windows @ weights)`, by the best path.
+
+    Args:
+        windows: `[image, position, 144]`.
+        weights: `[144, unit]`, in float32.
+
+    Returns:
+        `[image, unit]`, in float32.
+    """
+    # A `shard_map` that tracks which values vary over devices cannot see into a kernel.
+    tracked = any(jax.typeof(a).manual_axis_type.varying for a in (windows, weights))
+    suitable = windows.dtype == jnp.bfloat16 and tuning.enabled() and not tracked
+    if suitable and has_kernel() and kernel_works():
+        return fused(windows, weights)
+    return portable(windows, weights)
+
+
+def portable(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    """`pooled_relu` in plain XLA, which stores every activation."""
+    return jax.nn.relu(windows_times(windows, weights)).mean(1, dtype=jnp.float32)
+
+
+def fused(windows: jax.Array, weights: jax.Array) -> jax.Array:
+    """`pooled_relu` by the Hopper kernel, for bfloat16 windows."""
+    from bvdjax.models import fused  # Mosaic GPU is slow to import, and may fail to
+
+    return fused.pooled_relu(windows, weights)
+
+
+def has_kernel() -> bool:
+    """Whether the device is a Hopper GPU, for which the kernel is written."""
+    return devices.capability() == 9
+
+
+def kernel_errors(
+    images: int = 5, positions: int = 200, units: int = 140, trials: int = 2
+) -> dict[str, float]:
+    """Run the kernel on random inputs, and compare it with the portable path in float32.
+
+    The default sizes fill several tiles of positions and of units, the last of them in part.
+
+    Returns:
+        The relative errors of the value and of both gradients. Each should be under `TOLERANCE`.
+    """
+    rng = np.random.default_rng(0)
+    windows = rng.normal(size=(trials, images, positions, 144)).clip(0).astype(jnp.bfloat16)
+    # Weights that bfloat16 holds exactly give both paths the same mask.
+    weights = rng.normal(size=(trials, 144, units)).astype(jnp.bfloat16).astype(np.float32)
+    g = rng.normal(size=(trials, images, units)).astype(np.float32)
+
+    def results(path: Callable[..., jax.Array], windows: np.ndarray) -> list[np.ndarray]:
+        def one_trial(windows: jax.Array, weights: jax.Array, g: jax.Array) -> list[jax.Array]:
+            value, pull_back = jax.vjp(path, windows, weights)
+            return [value, *pull_back(g)]
+
+        arrays = jax.jit(jax.vmap(one_trial))(windows, weights, g)
+        return [np.asarray(a, np.float32) for a in arrays]
+
+    names = "value", "windows' gradient", "weights' gradient"
+    pairs = zip(results(fused, windows), results(portable, windows.astype(np.float32)))
+    return {
+        name: float(np.linalg.norm(ours - expected) / np.linalg.norm(expected))
+        for name, (ours, expected) in zip(names, pairs)
+    }
+
+
+@functools.cache
+def kernel_works() -> bool:
+    """Whether the kernel compiles and agrees with the portable path. Warns, once, if not."""
+    # The caller is usually being traced. Another thread is outside its trace, and gets numbers.
+    with ThreadPoolExecutor(1) as pool:
+        comparison = pool.submit(kernel_errors)
+    if (error := comparison.exception()) is not None:
+        first_line = str(error).strip().partition("\n")[0]
+        fault = f"failed ({type(error).__name__}: {first_line})"
+    elif all(size < TOLERANCE for size in comparison.result().values()):
+        return True
+    else:
+        fault = f"disagrees with the portable path (relative errors: {comparison.result()})"
+    warnings.warn(
+        f"The Hopper kernel {fault}. The CNN takes the portable path, which is slower and gives "
+        "the same results. Please report this, with the output of `bvdjax check`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return False
