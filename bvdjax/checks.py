@@ -3,13 +3,18 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
+from bvdjax.types import ArrayLike, Inputs
 
-def one_of(what: str, value: Any, choices: Iterable[str]) -> None:
+# The names of a DataFrame's columns; for a tuple or dict of inputs, those of each DataFrame in it.
+ColumnNames: TypeAlias = "list[str] | dict[str, ColumnNames] | None"
+
+
+def one_of(what: str, value: object, choices: Iterable[str]) -> None:
     """Refuse a name that is not among `choices`, suggesting the nearest one."""
     choices = list(choices)
     if value not in choices:
@@ -18,14 +23,22 @@ def one_of(what: str, value: Any, choices: Iterable[str]) -> None:
         raise ValueError(f"Unknown {what} {value!r}. {hint}Choose from: {', '.join(choices)}.")
 
 
-def whole(what: str, value: Any, least: int = 1) -> int:
+def whole(what: str, value: object, least: int = 1) -> int:
     """`value` as an `int`, if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{what} is {value!r}, but must be a whole number of at least {least}.")
     return int(value)
 
 
-def between(what: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> float:
+def wholes(what: str, values: object, least: int = 1) -> tuple[int, ...]:
+    """One or several whole numbers, sorted and without repeats."""
+    several = values if isinstance(values, Iterable) else [values]
+    return tuple(sorted({whole(f"A value of {what}", value, least) for value in several}))
+
+
+def between(
+    what: str, value: object, low: float, high: float = math.inf, ends: str = "[)"
+) -> float:
     """`value` as a `float`, if it lies in the interval whose brackets are `ends`."""
     number = float(value) if isinstance(value, numbers.Real) else math.nan
     at_an_end = (number == low and ends[0] == "[") or (number == high and ends[1] == "]")
@@ -36,8 +49,10 @@ def between(what: str, value: Any, low: float, high: float = math.inf, ends: str
     return number
 
 
-def as_numpy(what: str, value: Any) -> np.ndarray:
+def as_numpy(what: str, value: ArrayLike) -> np.ndarray:
     """A NumPy view of an array from NumPy, JAX, PyTorch or pandas, or of nested lists of them."""
+    if hasattr(value, "iloc"):
+        return _from_pandas(value)
     if hasattr(value, "detach"):  # PyTorch: may need grad, sit on a GPU, or be in bfloat16
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
@@ -51,9 +66,19 @@ def as_numpy(what: str, value: Any) -> np.ndarray:
         return np.stack(parts)
     if hasattr(value, "toarray"):
         raise ValueError(f"{what} is a sparse matrix. Make it dense with .toarray().")
-    if hasattr(value, "columns") and all(kind.kind in "biuf" for kind in value.dtypes):
-        return value.to_numpy(None if value.dtypes.nunique() == 1 else float)  # mixed columns
     return np.asarray(value)
+
+
+def _from_pandas(table: ArrayLike) -> np.ndarray:
+    """A DataFrame or Series in its columns' dtype, or in float64 if they differ or have gaps."""
+    dtypes = list(table.dtypes) if table.ndim == 2 else [table.dtype]
+    if not all(dtype.kind in "biuf" for dtype in dtypes):
+        return np.asarray(table)
+    # Nullable and Arrow columns name their NumPy counterpart.
+    plain = {np.dtype(getattr(dtype, "numpy_dtype", dtype.type)) for dtype in dtypes}
+    if table.isna().to_numpy().any():
+        return table.astype(float).to_numpy()
+    return table.to_numpy(plain.pop() if len(plain) == 1 else float)
 
 
 def finite(what: str, array: np.ndarray) -> None:
@@ -68,7 +93,38 @@ def finite(what: str, array: np.ndarray) -> None:
         )
 
 
-def wholes(what: str, values: Any, least: int = 1) -> tuple[int, ...]:
-    """One or several whole numbers, sorted and without repeats."""
-    values = values if isinstance(values, Iterable) else [values]
-    return tuple(sorted({whole(f"A value of {what}", value, least) for value in values}))
+def is_one_hot(y: np.ndarray) -> bool:
+    """Whether `y`, of any dtype, is `[example, ..., class]` with a single 1 among 0s in each row."""
+    if y.ndim < 2 or y.shape[-1] < 2:
+        return False
+    return bool(np.isin(y, (0, 1)).all() and (np.count_nonzero(y, axis=-1) == 1).all())
+
+
+def column_names(value: Inputs) -> ColumnNames:
+    """The column names in `value`, in a form that JSON keeps. None if it holds no DataFrame."""
+    if isinstance(value, Mapping | tuple):
+        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {str(key): names for key, part in parts if (names := column_names(part))} or None
+    return [str(name) for name in value.columns] if hasattr(value, "columns") else None
+
+
+def in_column_order(value: Inputs, names: ColumnNames, what: str = "x") -> Inputs:
+    """`value` with its DataFrames' columns in the order `names`, from `column_names`.
+
+    An array has no names to go by, and is returned as it is.
+    """
+    if isinstance(names, dict) and isinstance(value, Mapping):
+        return {key: in_column_order(value[key], names.get(str(key)), what) for key in value}
+    if isinstance(names, dict) and isinstance(value, tuple):
+        return tuple(in_column_order(part, names.get(str(i)), what) for i, part in enumerate(value))
+    given = column_names(value)
+    if not (isinstance(names, list) and isinstance(given, list)) or given == names:
+        return value
+    if sorted(given) != sorted(set(names)) or len(given) != len(names):
+        raise ValueError(
+            f"The columns of {what} are not those of training: it lacks "
+            f"{sorted(set(names) - set(given))} and adds {sorted(set(given) - set(names))}. "
+            "Give it the same columns, each once, in any order."
+        )
+    labels = dict(zip(given, value.columns))
+    return value[[labels[name] for name in names]]

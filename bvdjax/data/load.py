@@ -1,12 +1,13 @@
 """From a name or a file to a `Dataset`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bvdjax import checks
 from bvdjax.data import arrays, paper, tables, targets, tfds
 from bvdjax.data.dataset import Dataset
 
-DATASETS = ("digits", "mnist", "fashion_mnist", "cifar10", "california_housing")
+DATASETS = ("digits", "mnist1d", "mnist", "fashion_mnist", "cifar10", "california_housing")
 _SUFFIXES = (".csv", ".tsv", ".npz")
 
 
@@ -15,6 +16,8 @@ def load_dataset(
     *,
     data_dir: str | Path | None = None,
     target: str | None = None,
+    drop: Sequence[str] = (),
+    categorical: Sequence[str] = (),
     loss: str | None = None,
 ) -> Dataset:
     """Load a dataset, split and scaled for training. Its `notes` say how.
@@ -49,6 +52,8 @@ def load_dataset(
             return _file(Path(name).expanduser(), target, loss)
         if name == "california_housing":
             return paper.california_housing(folder, target, loss)
+        if name == "mnist1d":
+            return targets.under(paper.mnist1d(), loss)
         if name.endswith("mnist"):
             return targets.under(paper.mnist(name, folder), loss)
         return targets.under(paper.digits() if name == "digits" else paper.cifar10(folder), loss)

@@ -1,5 +1,6 @@
 """The paper's four datasets, and scikit-learn's digits."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,20 @@ def mnist(name: str, data_dir: Path | None) -> Dataset:
     return _images(name, xs, [part[8:] for part in parts[1::2]], "pixels / 255")
 
 
+def mnist1d() -> Dataset:
+    """Greydanus and Kobak's signals, with their split, from their own seeded generator."""
+    from mnist1d.data import make_dataset
+
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        signals = make_dataset()  # reseeds both global generators
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+    xs = [signals[key][..., None].astype(np.float32) for key in ("x", "x_test")]
+    return _images("mnist1d", xs, [signals["y"], signals["y_test"]], "standardised by its authors")
+
+
 def cifar10(data_dir: Path | None) -> Dataset:
     """CIFAR-10, from records of a label byte and three planes of 32 x 32 bytes."""
     *train, test = archives.read("cifar10", data_dir)
@@ -44,5 +59,5 @@ def california_housing(data_dir: Path | None, target: str | None, loss: str | No
 def _images(name: str, xs: Sequence[np.ndarray], ys: list[np.ndarray], scaling: str) -> Dataset:
     y_train, y_test = (y.astype(np.int32) for y in ys)
     notes = (f"loss: cross_entropy, since {name} has 10 classes", f"x: {scaling}")
-    source = archives.URLS.get(name, "scikit-learn")
+    source = archives.URLS.get(name, "mnist1d" if name == "mnist1d" else "scikit-learn")
     return Dataset(xs[0], y_train, xs[1], y_test, "cross_entropy", name, source, notes)
