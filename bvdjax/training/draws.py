@@ -4,11 +4,9 @@ Every draw is a function of (seed, source, that trial's index for the source), s
 depends on its neighbours, on chunking or on the devices.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
@@ -17,77 +15,143 @@ from bvdjax import checks
 from bvdjax.training.settings import SOURCES, Training
 
 
-@dataclasses.dataclass(frozen=True)
-class Draws:
-    """The trials' draws from a pool of labelled rows.
+def subsets(
+    rows: int,
+    trials: int = 50,
+    *,
+    subsample: float | None = None,
+    sampling: str | None = None,
+    seed: int = 0,
+) -> np.ndarray:
+    """The rows that `train` would give each trial, for training in a loop of your own.
+
+    By default trials `2k` and `2k + 1` get complementary halves. Decompose such trials with
+    `pairs=True`.
+
+    Args:
+        rows: How many rows the training set has.
+        trials: How many subsets to draw. Asking for more leaves the earlier ones as they are.
+        subsample: Each subset's share of the rows, as in `train`.
+        sampling: `"halves"`, `"subsample"`, `"bootstrap"` or `"disjoint"`, as in `train`.
+        seed: As in `train`.
+
+    Returns:
+        Row indices, `[trial, row]`, sorted within each trial.
+
+    Example:
+        >>> import bvdjax
+        >>> first, second = bvdjax.subsets(6, trials=2)
+        >>> sorted([*first.tolist(), *second.tolist()])
+        [0, 1, 2, 3, 4, 5]
+    """
+    training = Training(trials=trials, subsample=subsample, sampling=sampling, seed=seed)
+    sampler = Sampler(training, checks.whole("rows", rows))
+    return np.stack([sampler.rows(trial) for trial in range(sampler.trials)])
+
+
+class Sampler:
+    """The draws that need no labels: each trial's rows and random keys.
+
+    Args:
+        training: The settings.
+        pool: How many rows there are to draw from.
+        grid: Seeds per source, for a crossed grid in which other sources stay fixed.
 
     Attributes:
-        y: `[row, token, output]`, or labels `[row, token, 1]`. Most data has one token per row.
-        weights: `[row, token]`.
-        grid: Seeds per source, for a crossed grid in which other sources stay fixed.
+        trials: How many trials there are.
+        size: Rows in each trial's subset.
     """
 
-    training: Training
-    y: np.ndarray
-    weights: np.ndarray
-    classes: int
-    grid: Mapping[str, int] | None = None
-
-    def __post_init__(self) -> None:
-        t, pool = self.training, len(self.y)
-        for source, count in (self.grid or {}).items():
+    def __init__(
+        self, training: Training, pool: int, grid: Mapping[str, int] | None = None
+    ) -> None:
+        self.training, self.pool, self.grid = training.settled(), pool, grid
+        for source, count in (grid or {}).items():
             checks.one_of("source", source, SOURCES)
             checks.whole(f"The grid's count for {source}", count, 2)
-        if self.grid and "noise" in self.grid and not (t.corruption or t.label_noise):
-            raise ValueError(
-                "The grid has noise, but there is none. Set corruption or label_noise."
-            )
+        share = self.training.subsample
+        assert share is not None
+        self.trials = math.prod(grid.values()) if grid else training.trials
+        self.size = math.floor(round(share * pool, 6))
         if self.size == 0:
-            raise ValueError(f"A subsample of {t.subsample} leaves none of {pool} rows. Raise it.")
-        subsets = 1 + self.index("data", self.trials - 1)
-        if t.sampling == "disjoint" and subsets * self.size > pool:
+            raise ValueError(f"subsample={share} leaves none of {pool} rows. Raise it.")
+        distinct = 1 + self.index("data", self.trials - 1)
+        if training.sampling == "disjoint" and distinct * self.size > pool:
             raise ValueError(
-                f"{subsets} disjoint subsets of {self.size} rows do not fit in {pool}. Use fewer "
-                f"trials, or a subsample of at most {pool // subsets}/{pool}."
+                f"{distinct} disjoint subsets of {self.size} rows do not fit in {pool}. Use fewer "
+                f"trials=, or a subsample= of at most {pool // distinct}/{pool}."
             )
-        labelled = self.y.dtype.kind == "i"
-        one_hot = self.classes > 1 and np.isin(self.y, (0, 1)).all() and (self.y.sum(2) == 1).all()
-        if t.corruption and not (labelled or one_hot):
-            raise ValueError("corruption needs class labels. Set it to 0, or use label_noise.")
-        if t.label_noise and getattr(t.loss, "name", t.loss) != "squared_error":
-            raise ValueError("label_noise needs squared_error. Set it to 0, or use corruption.")
 
     @property
-    def trials(self) -> int:
-        return math.prod(self.grid.values()) if self.grid else self.training.trials
+    def pairs(self) -> bool:
+        """Whether the variance is to be taken within the pairs of trials `2k` and `2k + 1`.
 
-    @property
-    def size(self) -> int:
-        """Rows in each trial's subset."""
-        return math.floor(round(self.training.subsample * len(self.y), 6))
+        Not in a grid with other sources, whose variance a pair would leave out.
+        """
+        own_rows = set(self.grid) == {"data"} if self.grid else "data" not in self.training.share
+        return self.training.sampling == "halves" and own_rows and self.trials > 1
 
     def index(self, source: str, trial: int) -> int:
+        """Which of the source's draws this trial gets."""
         if not self.grid:
             return 0 if source in self.training.share else trial
-        return int(
-            dict(zip(self.grid, np.unravel_index(trial, [*self.grid.values()]))).get(source, 0)
-        )
+        position = np.unravel_index(trial, list(self.grid.values()))
+        return int(dict(zip(self.grid, position)).get(source, 0))
 
-    def _seeds(self, source: str, trial: int) -> np.random.SeedSequence:
-        spawn_key = SOURCES.index(source), self.index(source, trial)
-        return np.random.SeedSequence(self.training.seed, spawn_key=spawn_key)
+    def _seeds(self, source: str, index: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.training.seed, spawn_key=(SOURCES.index(source), index))
 
     def key(self, source: str, trial: int) -> np.ndarray:
         """The data of a threefry key."""
-        return self._seeds(source, trial).generate_state(2)
+        return self._seeds(source, self.index(source, trial)).generate_state(2)
 
     def rows(self, trial: int) -> np.ndarray:
-        pool, sampling = len(self.y), self.training.sampling
-        rng = np.random.default_rng(self._seeds("data", 0 if sampling == "disjoint" else trial))
+        """The sorted indices of a trial's rows."""
+        sampling, index = self.training.sampling, self.index("data", trial)
+        if sampling == "halves":
+            permutation, part = divmod(index, 2)
+        elif sampling == "disjoint":
+            permutation, part = 0, index
+        else:
+            permutation, part = index, 0
+        rng = np.random.default_rng(self._seeds("data", permutation))
         if sampling == "bootstrap":
-            return np.sort(rng.integers(pool, size=self.size))
-        start = self.index("data", trial) * self.size if sampling == "disjoint" else 0
-        return np.sort(rng.permutation(pool)[start : start + self.size])
+            return np.sort(rng.integers(self.pool, size=self.size))
+        return np.sort(rng.permutation(self.pool)[part * self.size : (part + 1) * self.size])
+
+
+class Draws(Sampler):
+    """The trials' draws from a pool of labelled rows.
+
+    Args:
+        training: The settings.
+        y: `[row, token, output]`, or labels `[row, token, 1]`. Most data has one token per row.
+        weights: `[row, token]`.
+        classes: How many outputs the model has.
+        grid: Seeds per source, for a crossed grid in which other sources stay fixed.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        y: np.ndarray,
+        weights: np.ndarray,
+        classes: int,
+        grid: Mapping[str, int] | None = None,
+    ) -> None:
+        super().__init__(training, len(y), grid)
+        self.y, self.weights, self.classes = y, weights, classes
+        if grid and "noise" in grid and not (training.corruption or training.label_noise):
+            raise ValueError(
+                "The grid has noise, but there is none. Pass corruption= or label_noise=."
+            )
+        if training.corruption and not (y.dtype.kind == "i" or _is_one_hot(y[weights > 0])):
+            raise ValueError("corruption= needs class labels. Set it to 0, or use label_noise=.")
+        if (
+            training.label_noise
+            and getattr(training.loss, "name", training.loss) != "squared_error"
+        ):
+            raise ValueError("label_noise= needs squared_error. Set it to 0, or use corruption=.")
 
     def labels(self, trial: int) -> np.ndarray:
         """The whole pool's targets, with the noise that is added before any subsampling."""
@@ -98,7 +162,7 @@ class Draws:
         return self._noisy(0)
 
     def _noisy(self, trial: int) -> np.ndarray:
-        rng = np.random.default_rng(self._seeds("noise", trial))
+        rng = np.random.default_rng(self._seeds("noise", self.index("noise", trial)))
         y = self.y.reshape(-1, self.y.shape[2]).copy()
         if self.training.corruption:
             real = np.flatnonzero(self.weights)
@@ -125,7 +189,7 @@ class Draws:
             return float((w @ (y - mean) ** 2).sum())
         return 0 if loss == "bregman" else float((w @ xlogy(y, y) - xlogy(mean, mean)).sum())
 
-    def subset(self, trial: int, masked: bool) -> dict[str, Any]:
+    def subset(self, trial: int, masked: bool) -> dict[str, np.ndarray]:
         """A trial's data: gathered, or the whole pool with its mask as weights."""
         rows, y, key = self.rows(trial), self.labels(trial), self.key("order", trial)
         if masked:
@@ -137,3 +201,7 @@ class Draws:
             "weights": self.weights[rows],
             "key": key,
         }
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return bool(y.shape[-1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(-1) == 1).all())

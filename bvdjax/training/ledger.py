@@ -4,13 +4,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from bvdjax.training.checkpoints import Checkpoints, Trees
+from bvdjax.training.checkpoints import Checkpoints, Fetch
 from bvdjax.training.loop import Outcome, State
+
+
+class Report(NamedTuple):
+    share: float
+    epoch: int
+    train_loss: float
 
 
 @dataclasses.dataclass
@@ -19,7 +25,7 @@ class Ledger:
     shapes: State  # of one trial
     total: int  # passes in a finished trial
     checkpoints: Checkpoints
-    report: Callable[[float], Any]  # hears the share that is done
+    report: Callable[[Report], Any]
 
     def __post_init__(self) -> None:
         self.passes = dict.fromkeys(self.trials, 0)
@@ -47,7 +53,7 @@ class Ledger:
 
     def note(self, trials: list[int], state: State, passes: int) -> None:
         """These trials, the first rows of `state`, have now made this many passes."""
-        saved: Trees = {}
+        saved: dict[str, Fetch] = {}
         for row, trial in enumerate(trials):
             if passes == self.total:
                 self.outcomes[trial] = _row(state.outcome, row)
@@ -59,7 +65,8 @@ class Ledger:
         self._report()
 
     def _report(self) -> None:
-        self.report(sum(self.passes.values()) / (len(self.trials) * self.total))
+        share = sum(self.passes.values()) / (len(self.trials) * self.total)
+        self.report(Report(share, int(share * self.total), float("nan")))
 
 
 def _row(tree: Any, index: int) -> Any:

@@ -70,8 +70,9 @@ class Progress:
         self._bar.set_description_str(name, refresh=False)
         last = None
 
-        def report(share: float) -> None:
+        def report(news: Any) -> None:
             nonlocal last
+            share = news.share
             if last is None:  # done before a resume, so it says nothing about the speed
                 self._bar.total -= share * self._work[name]
             else:

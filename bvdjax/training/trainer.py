@@ -23,6 +23,7 @@ from bvdjax.training import hosts, placement
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.ledger import Ledger
+from bvdjax.training.ledger import Report as Report
 from bvdjax.training.loop import Loop, Outcome, State
 from bvdjax.training.schedule import mean_field_rate, paper_optimizer
 from bvdjax.training.settings import Training
@@ -44,7 +45,13 @@ class Trainer:
         optimizer: optax.GradientTransformation | None = None,
         weights: Any = None,
         grid: Mapping[str, int] | None = None,
+        augment: Any = None,
+        penalty: Any = None,
+        validation: Any = None,
+        frozen: Any = None,
+        back_off: bool | None = None,
     ) -> None:
+        training = training.settled()
         # A built-in network's repr says all there is to know about it.
         self.network = " ".join(repr(model).split()) if isinstance(model, Network) else None
         mean_field = self.network is not None and model.parameterization == "mean_field"
@@ -90,6 +97,11 @@ class Trainer:
             rowwise=model.rowwise,
             masked=self.masked,
         )
+        self.model, self.training, self.optimizer = model, training, optimizer
+        self.updates = training.epochs * math.ceil(size / training.batch_size)
+        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+        per_row = self.cost.flops + 25 * self.cost.activations + 4000
+        self.work = per_row * (len(x) if self.masked else size) * self.loop.passes * len(self.mine)
         self.outcome_bytes = nbytes(self._state.outcome) * self.draws.trials
         devices.require_host_memory(self.outcome_bytes)
         self._compiled: dict[placement.Layout, Any] = {}
@@ -142,7 +154,7 @@ class Trainer:
                 "pass from_nnx a function from nnx.Rngs to the module."
             )
 
-    def run(self, checkpoints: Checkpoints, report: Callable[[float], Any]) -> Outcome:
+    def run(self, checkpoints: Checkpoints, report: Callable[[Report], Any]) -> Outcome:
         """Train what is left of every trial. `report` hears the share that is done."""
         self.check_model()
         devices.float64_devices()  # fails now, not after training, if JAX was denied the host
