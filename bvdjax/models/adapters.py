@@ -189,7 +189,7 @@ def is_model(model: Any) -> bool:
     return isinstance(model, Model | nn.Module) or bool(nnx and isinstance(model, nnx.Module))
 
 
-def as_model(model: Any) -> Model:
+def as_model(model: Any, loss: Any = None) -> Model:
     if not is_model(model):
         raise ValueError(
             f"The model is a {type(model).__name__}. Pass a Flax module, or what from_linen, "

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from bvdjax.models import examples
 from bvdjax.models.model import Model, Variables
 
 
@@ -31,10 +32,7 @@ def cost(model: Model, variables: Variables, x: Any) -> Cost:
         pull_back(z)  # traced for the sake of its operations
         return jax.tree.leaves(pull_back)
 
-    small, large = (
-        jax.make_jaxpr(saved)(variables, jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype))
-        for rows in (16, 32)
-    )
+    small, large = (jax.make_jaxpr(saved)(variables, examples.shapes(x, rows)) for rows in (16, 32))
     activations = (nbytes(large.out_avals) - nbytes(small.out_avals)) // 16
     return Cost((_flops(large) - _flops(small)) / 16, max(activations, 1), nbytes(variables))
 

@@ -49,6 +49,18 @@ class Model:
     rate_scale: float = 1
     dtype: Any = jnp.float32
 
+    def evaluate(self, variables: Variables, x: Any) -> jax.Array:
+        """The outputs in evaluation mode, `[row, *tokens, output]`."""
+        outputs, readout = self.readout(variables, x)
+        return outputs.reshape(*readout.hidden.shape[:-1], -1)
+
+
+def check_head(model: Model, variables: Variables, x: Any) -> None:
+    """Refuse a model whose readout does not give its outputs on the batch `x`."""
+    with jax.default_matmul_precision("highest"):
+        if not model.trusted and jax.jit(lambda *a: misfit(*model.readout(*a)))(variables, x) > 1:
+            raise ValueError(MISFIT)
+
 
 def as_computed(hidden: jax.Array, kernel: jax.Array, bias: Any, result: jax.Array) -> Readout:
     """A dense layer's operands in the dtype that it computed in, which its result shows."""
