@@ -41,15 +41,12 @@ def study(options: Options) -> None:
     table = run.to_pandas().set_index("width")
     figure, axes = plots.panels(1, 2, sharey=True)
     for method, ax in zip(METHODS, axes):
+        columns = {f"{method}: {name}": name for name in MATCHINGS} | {"shuffled": "shuffled"}
+        ratios = table[list(columns)].rename(columns=columns).div(table.variance, axis=0)
         ax.axhline(1, color="black", label="initial order")
-        ax.plot(table.shuffled / table.variance, "--", color="0.5", label="shuffled")
-        for name in MATCHINGS:
-            ax.plot(table[f"{method}: {name}"] / table.variance, ".-", label=name)
-        plots.width_axis(ax, table.index).set_title(f"{method} matching")
-    axes[0].set_ylabel("variance / that of the initial order")
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8
-    )
+        plots.curve(ratios, list(ratios), ax)
+        ax.title.set_text(f"The units' variance after {method} matching")
+    axes[0].set_ylabel("as a multiple of the initial order's")
     options.save(figure, "figure_17", run)
 
 

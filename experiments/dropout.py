@@ -42,14 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     ]
     figure, axes = plots.panels(1, 3)
     for term, ax in zip(("diversity", "variance", "risk"), axes):
-        for rate, run in zip(RATES, runs):
-            table = run.to_pandas()
-            ax.errorbar(
-                table.width, table[term], table[f"{term}_se"], marker="o", label=f"rate {rate}"
-            )
-        plots.width_axis(ax, table.width).set(title=term, ylim=(0, None))
-    axes[0].set_ylabel("cross-entropy")
-    axes[0].legend(frameon=False)
+        plots.curve(runs, term, ax, label=[f"rate {rate}" for rate in RATES]).set_ylim(bottom=0)
     options.save(figure, "dropout", *runs)
 
 

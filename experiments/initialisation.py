@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     figure, axes = plots.panels(1, 2, sharey=True)
     for run, ax in zip(runs, axes):
         table = run.to_pandas()
-        ax.plot(table.width, table.matched_variance, ":", color="0.3", label="variance, matched")
+        ax.plot(table.width, table.matched_variance, ":", color="0.3", label="matched variance")
         plots.bias_variance_diversity(run, ax)
     options.save(figure, "initialisation", *runs)
 

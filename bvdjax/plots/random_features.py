@@ -10,30 +10,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bvdjax.plots import style
+from bvdjax.plots.style import BLACK, BLUE, GREEN, GREY, INDIGO, OLIVE, ORANGE, PINK, RED, SKY
 from bvdjax.random_features.activations import coefficients
 from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.random_features.terms import Terms
 from bvdjax.random_features.theory import limit
 from bvdjax.sweeps.store import Run
 
-BLACK, BLUE, RED, GREEN, PINK, ORANGE = (
-    style.COLOURS[name] for name in ("risk", "bias", "variance", "diversity", "residual", "other")
-)
-SKY = "#56B4E9"
-
-# A term's label and colour.
+# Each term's label and colour. The bias is that of a student as a whole.
 SEQUENTIAL = {
     "test_error": ("test error", BLACK),
-    "bias": ("bias", BLUE),
-    "var_noise": ("noise", RED),
-    "var_init": ("initialisation", ORANGE),
-    "var_sampling": ("sampling", PINK),
+    "bias": ("network's bias", style.LOOKS["ensemble_bias"].colour),
+    "var_noise": ("variance from noise", SKY),
+    "var_init": ("from initialisation", OLIVE),
+    "var_sampling": ("from sampling", PINK),
 }
 SYMMETRIC = {
-    "init*sampling*noise": ("init., sampling, noise", RED),
-    "init*sampling": ("init., sampling", ORANGE),
-    "sampling*noise": ("sampling, noise", SKY),
-    "init": ("init. alone", GREEN),
+    "init*sampling*noise": ("init., sampling, noise", SKY),
+    "init*sampling": ("init., sampling", OLIVE),
+    "sampling*noise": ("sampling, noise", INDIGO),
+    "init": ("init. alone", GREY),
     "sampling": ("sampling alone", PINK),
 }
 

@@ -11,7 +11,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from bvdjax.plots import style
-from bvdjax.plots.random_features import BLACK, BLUE, ORANGE, RED, SKY, SYMMETRIC, Sweep
+from bvdjax.plots.random_features import SYMMETRIC, Sweep
+from bvdjax.plots.style import BLACK, BLUE, ORANGE, RED, SKY
 from bvdjax.random_features.activations import coefficients
 from bvdjax.random_features.spectra import spectrum
 from bvdjax.random_features.theory import limit
