@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 import bvdjax
 from benchmarks.interpreted import interpreted_kernel
-from bvdjax.models import fused, hopper, pooling, tuning
+from bvdjax.models import fused, hopper, pooling
 
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="older interpreters lack the kernel's tiled memory"
@@ -138,14 +138,6 @@ def test_a_users_model_that_holds_the_cnn_trains_as_on_the_portable_path(rng, mo
     with_kernel = risk()
     monkeypatch.setattr(pooling, "has_kernel", lambda: False)
     assert with_kernel == pytest.approx(risk(), rel=0.01)
-
-
-@pytest.mark.usefixtures("trusted")
-def test_the_plain_form_shows_its_product(rng):
-    function, arrays = jax.jit(lambda p, w: pooling.pooled_relu(p, w)), operands(rng)
-    assert "platform_index" in str(function.trace(*arrays).jaxpr)
-    with tuning.plain():
-        assert "platform_index" not in str(function.trace(*arrays).jaxpr)
 
 
 def swapped_units(windows, weights):

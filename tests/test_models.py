@@ -1,14 +1,18 @@
+import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax import lax
 
 import bvdjax
 from bvdjax import devices
-from bvdjax.models import pooling
+from bvdjax.models import pooling, tuning
 from bvdjax.training.settings import Training
 from bvdjax.training.trainer import Trainer
 
@@ -22,33 +26,72 @@ def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
-def either_form(request):
-    if request.param == "accelerator":
-        request.getfixturevalue("as_on_an_accelerator")
+def plain_mlp(variables, x):
+    p = variables["params"]
+    for name in sorted(set(p) - {"output"}):
+        x = jax.nn.relu(x @ p[name])
+    return x @ p["output"]
 
 
-@pytest.mark.usefixtures("either_form")
-@pytest.mark.parametrize(("inner", "width", "outputs"), [(70, 5, 1), (5, 70, 1), (70, 70, 3)])
+@pytest.mark.parametrize(
+    ("inner", "width", "outputs"), [((70,), 5, 1), ((), 70, 1), ((5,), 70, 1), ((70,), 70, 3)]
+)
 def test_mlp_matches_plain_products_in_value_and_gradient(rng, inner, width, outputs):
     x = rng.normal(size=(7, 4)).astype("f")
-    model = bvdjax.MLP(width=width, outputs=outputs, inner=(inner,))
+    model = bvdjax.MLP(width=width, outputs=outputs, inner=inner)
+    assert_same_value_and_gradient(model, plain_mlp, x)
 
-    def plain(variables, x):
-        p = variables["params"]
-        return jax.nn.relu(jax.nn.relu(x @ p["inner_0"]) @ p["units"]) @ p["output"]
 
-    assert_same_value_and_gradient(model, plain, x)
+@settings(max_examples=6)
+@given(
+    st.sampled_from([3, 64]),
+    st.integers(1, 2),
+    st.sampled_from([("float32", 1e-4), ("bfloat16", 0.05)]),
+    st.sampled_from([0.0, 8.0]),
+)
+def test_tuned_derivatives_hold_in_forward_mode_and_at_second_order(
+    width, outputs, precision, capability
+):
+    (dtype, tolerance), x = precision, np.random.default_rng(0).normal(size=(9, 4)).astype("f")
+    model = bvdjax.MLP(width=width, outputs=outputs, dtype=dtype)
+    variables = jax.jit(model.init)(KEY, x)
+
+    def derivatives(method):
+        def loss(variables, x):
+            return jnp.square(model.apply(variables, x, method=method)).sum()
+
+        direction = jax.tree.map(jnp.cos, (variables, x))
+        both = jax.jvp(jax.value_and_grad(loss, (0, 1)), (variables, x), direction)
+        return jax.tree.leaves([both, jax.jvp(loss, (variables, x), direction)])
+
+    with mock.patch.object(devices, "capability", lambda: capability):
+        tuned, plain = (jax.jit(lambda m=m: derivatives(m))() for m in ("__call__", "plain"))
+    for ours, expected in zip(tuned, plain, strict=True):
+        assert np.linalg.norm(ours - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def test_the_plain_form_shows_one_operation_for_each_layer():
+    x = np.ones((2, 6, 6, 1), "f")
+    for model, expected in [
+        (bvdjax.MLP(width=64, outputs=1, inner=(3,)), ["dot_general"] * 3),
+        (bvdjax.CNN(width=4, outputs=2), ["conv_general_dilated"] * 2 + ["dot_general"]),
+    ]:
+        variables, apply = jax.eval_shape(model.init, KEY, x), jax.jit(model.apply)
+        apply.trace(variables, x)  # whose cached program must not be taken for the plain one
+        with tuning.plain():
+            names = [eqn.primitive.name for eqn in apply.trace(variables, x).jaxpr.eqns]
+        assert [name for name in names if "general" in name] == expected
 
 
 def assert_same_value_and_gradient(model, plain, x):
     variables = jax.jit(model.init)(KEY, x)
     with jax.default_matmul_precision("highest"):
-        ours, theirs = (
+        *ours, theirs = (
             jax.jit(jax.value_and_grad(lambda v, f=f: jnp.sin(f(v, x)).sum()))(variables)
-            for f in (model.apply, plain)
+            for f in (model.apply, functools.partial(model.apply, method="plain"), plain)
         )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
+    for form in ours:
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), form, theirs)
 
 
 @pytest.mark.parametrize("parameterization", PARAMETERIZATIONS)
@@ -86,7 +129,6 @@ def test_the_combiner_of_the_subpredictors_is_the_output(rng, parameterization, 
     np.testing.assert_allclose(members.mean(0), outputs, atol=1e-5)
 
 
-@pytest.mark.usefixtures("either_form")
 @pytest.mark.parametrize("pooled", [False, True])
 def test_cnn_matches_lax_convolutions_in_value_and_gradient(rng, pooled):
     x = rng.normal(size=(3, 9, 8, 3)).astype("f")
@@ -109,9 +151,9 @@ def test_cnn_matches_lax_convolutions_in_value_and_gradient(rng, pooled):
     assert_same_value_and_gradient(model, plain, x)
 
 
-def trainer(model, size=32, chunk=3, **settings):
+def trainer(model, size=32, chunk=3, **options):
     x, y = np.zeros((60, size, size, 3), "f"), np.arange(60) % 10
-    made = Trainer(model, x, y, Training(loss="cross_entropy", trials=3, **settings))
+    made = Trainer(model, x, y, Training(loss="cross_entropy", trials=3, **options))
     made.layout = made.layout._replace(chunk=chunk, piece=60)
     return made
 

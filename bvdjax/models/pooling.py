@@ -11,9 +11,16 @@ import numpy as np
 
 from bvdjax import devices
 from bvdjax.models import tuning
-from bvdjax.models.convolution import windows_times
+from bvdjax.models.convolution import convolve, patches, windows_times
 
 TOLERANCE = 0.01  # of the kernel's relative errors; bfloat16's rounding gives 0.003
+
+
+def pooled_convolution(images: jax.Array, weights: jax.Array) -> jax.Array:
+    """The mean over positions of `relu(convolve(images, weights))`: `[image, unit]` in float32."""
+    if not tuning.enabled():
+        return jax.nn.relu(convolve(images, weights)).mean((1, 2), dtype=jnp.float32)
+    return pooled_relu(patches(images).reshape(len(images), -1, len(weights)), weights)
 
 
 def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
@@ -28,8 +35,7 @@ def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
     """
     # A `shard_map` that tracks which values vary over devices cannot see into a kernel.
     tracked = any(jax.typeof(a).manual_axis_type.varying for a in (windows, weights))
-    suitable = windows.dtype == jnp.bfloat16 and tuning.enabled() and not tracked
-    if suitable and has_kernel() and kernel_works():
+    if windows.dtype == jnp.bfloat16 and not tracked and has_kernel() and kernel_works():
         return fused(windows, weights)
     return portable(windows, weights)
 

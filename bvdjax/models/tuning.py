@@ -9,7 +9,7 @@ _PLAIN = jax.make_user_context(default_value=False)
 
 
 def plain() -> AbstractContextManager[None]:
-    """A context in which the built-in networks trace as plain products and ReLUs.
+    """A context in which the built-in networks trace as ordinary products and convolutions.
 
     The tuned forms give the same numbers, but hide their products from whoever reads the program.
 
