@@ -1,6 +1,6 @@
 """Names for the kinds of value that pass between the layers. Imports no JAX."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     import jax
 
 # An array on the host or on a device, possibly traced.
-Array: TypeAlias = "np.ndarray | jax.Array"
+Array: TypeAlias = Union[np.ndarray, "jax.Array"]
 
 # What a user may pass for an array: one from NumPy, JAX, PyTorch or pandas, or nested lists.
 ArrayLike: TypeAlias = Any
