@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 
-def channels_last(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_fast_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with every convolution in it done on channels-last operands."""
 
+    @functools.wraps(function)
     def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         results = jax.extend.core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(arguments))
@@ -37,6 +38,8 @@ def _rewrite(jaxpr: Any) -> Any:
             eqns.append(new.replace(invars=eqn.invars, outvars=eqn.outvars))
         else:
             inner = {k: _rewrite(v) for k, v in eqn.params.items() if hasattr(v, "eqns")}
+            if "branches" in eqn.params:
+                inner["branches"] = tuple(map(_rewrite, eqn.params["branches"]))
             eqns.append(eqn.replace(params=eqn.params | inner))
     return jaxpr.replace(eqns=eqns)
 

@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.special import xlogy
 
 from bvdjax import checks
+from bvdjax.estimators.losses import get_loss
 from bvdjax.training.settings import SOURCES, Training
 
 
@@ -140,17 +140,16 @@ class Draws(Sampler):
         grid: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__(training, len(y), grid)
+        assert training.loss is not None
         self.y, self.weights, self.classes = y, weights, classes
+        self._loss = get_loss(training.loss)
         if grid and "noise" in grid and not (training.corruption or training.label_noise):
             raise ValueError(
                 "The grid has noise, but there is none. Pass corruption= or label_noise=."
             )
-        if training.corruption and not (y.dtype.kind == "i" or _is_one_hot(y[weights > 0])):
+        if training.corruption and not (y.dtype.kind == "i" or checks.is_one_hot(y[weights > 0])):
             raise ValueError("corruption= needs class labels. Set it to 0, or use label_noise=.")
-        if (
-            training.label_noise
-            and getattr(training.loss, "name", training.loss) != "squared_error"
-        ):
+        if training.label_noise and not self._loss.quadratic:
             raise ValueError("label_noise= needs squared_error. Set it to 0, or use corruption=.")
 
     def labels(self, trial: int) -> np.ndarray:
@@ -178,30 +177,15 @@ class Draws(Sampler):
 
     @functools.cached_property
     def constant_loss(self) -> float:
-        """The training loss of the best constant prediction, or 0 under a user's own loss."""
-        y, w = self.labels(0).reshape(self.weights.size, -1), self.weights.ravel().astype(float)
-        loss, w = getattr(self.training.loss, "name", self.training.loss), w / w.sum()
-        if y.dtype.kind == "i":
-            shares = np.bincount(y[:, 0], w)
-            return float(-xlogy(shares, shares).sum())
-        mean = w @ y
-        if loss == "squared_error":
-            return float((w @ (y - mean) ** 2).sum())
-        return 0 if loss == "bregman" else float((w @ xlogy(y, y) - xlogy(mean, mean)).sum())
+        """The loss of the best constant prediction on the whole pool."""
+        return self._constant_loss(self.labels(0), self.weights)
 
-    def subset(self, trial: int, masked: bool) -> dict[str, np.ndarray]:
-        """A trial's data: gathered, or the whole pool with its mask as weights."""
-        rows, y, key = self.rows(trial), self.labels(trial), self.key("order", trial)
-        if masked:
-            mask = np.bincount(rows, minlength=len(y)).astype(np.float32)
-            return {"y": y, "weights": self.weights * mask[:, None], "key": key}
-        return {
-            "rows": rows.astype(np.int32),
-            "y": y[rows],
-            "weights": self.weights[rows],
-            "key": key,
-        }
+    def own_constant_loss(self, trial: int) -> float:
+        """The loss of the best constant prediction on one trial's subset."""
+        rows = self.rows(trial)
+        return self._constant_loss(self.labels(trial)[rows], self.weights[rows])
 
-
-def _is_one_hot(y: np.ndarray) -> bool:
-    return bool(y.shape[-1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(-1) == 1).all())
+    def _constant_loss(self, y: np.ndarray, weights: np.ndarray) -> float:
+        if not weights.any():
+            return 0.0
+        return self._loss.constant_loss(y.reshape(weights.size, -1), weights.ravel())

@@ -1,77 +1,123 @@
-"""How far each trial has come, kept in step with its checkpoint and the progress bar."""
+"""How far each trial has come, kept in step with its checkpoint and with the user."""
 
-import dataclasses
 import functools
 import itertools
+import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from bvdjax.training.checkpoints import Checkpoints, Fetch
-from bvdjax.training.loop import Outcome, State
+from bvdjax.training.state import Outcome, State
+from bvdjax.types import PyTree
 
 
 class Report(NamedTuple):
+    """News of training, which comes every second or two.
+
+    Trials train a chunk at a time, so `epoch` starts over with each chunk.
+
+    Attributes:
+        share: How much of the work is done. It returns to 0 if the rate has to be lowered.
+        epoch: How many epochs the chunk has trained. 0 before any has.
+        train_loss: The mean over the chunk's trials in that epoch. NaN before any has trained.
+    """
+
     share: float
     epoch: int
     train_loss: float
 
 
-@dataclasses.dataclass
 class Ledger:
-    trials: Sequence[int]
-    shapes: State  # of one trial
-    total: int  # passes in a finished trial
-    checkpoints: Checkpoints
-    report: Callable[[Report], Any]
+    """The record of one attempt at training.
 
-    def __post_init__(self) -> None:
-        self.passes = dict.fromkeys(self.trials, 0)
-        self.resumed: dict[int, State | None] = {}
+    Args:
+        trials: Those of this process.
+        shapes: Of one trial's state.
+        total: The passes in a finished trial.
+        checkpoints: Where trials are saved.
+        suffix: Tells this attempt's checkpoints from those at another rate.
+        report: Hears of progress, from one thread at a time.
+
+    Attributes:
+        passes: How many each trial has made.
+        resumed: The saved states of trials that have yet to be taken up again.
+        outcomes: Those of the finished trials.
+        diverged: Whether any trial has.
+    """
+
+    def __init__(
+        self,
+        trials: Sequence[int],
+        shapes: State,
+        total: int,
+        checkpoints: Checkpoints,
+        suffix: str,
+        report: Callable[[Report], object],
+    ) -> None:
+        self.total, self.checkpoints = total, checkpoints
+        self._shapes, self._report, self._lock = shapes, report, threading.Lock()
+        self._names = {trial: f"trial-{trial}{suffix}" for trial in trials}
+        self.passes = dict.fromkeys(trials, 0)
+        self.resumed: dict[int, State] = {}
         self.outcomes: dict[int, Outcome] = {}
+        self.diverged = False
 
     def load(self) -> None:
         """Put every unfinished trial back where its checkpoint has it."""
-        running = {"passes": np.int32(0), "state": self.shapes}
-        finished = {"outcome": self.shapes.outcome}
-        for trial in set(self.trials) - set(self.outcomes):
-            saved = self.checkpoints.load(f"trial-{trial}", running, finished) or {}
+        running = {"passes": np.int32(0), "state": self._shapes}
+        running_in_format_1 = running | {"state": self._shapes._replace(lowest_loss=None)}
+        templates = running, running_in_format_1, {"outcome": self._shapes.outcome}
+        for trial in self._unfinished():
+            saved = self.checkpoints.load(self._names[trial], *templates) or {}
             if "outcome" in saved:
                 self.outcomes[trial], self.passes[trial] = saved["outcome"], self.total
-            else:
-                self.passes[trial] = int(saved.get("passes", 0))
-                self.resumed[trial] = saved.get("state")
-        self._report()
+                self.diverged |= bool(saved["outcome"].diverged)
+            elif "state" in saved:
+                state = saved["state"]
+                if state.lowest_loss is None:
+                    state = state._replace(lowest_loss=state.outcome.train_loss)
+                self.resumed[trial], self.passes[trial] = state, int(saved["passes"])
+        self._report(Report(self._share(), 0, math.nan))
 
     def chunks(self, size: int) -> list[list[int]]:
         """The unfinished trials, furthest first, in chunks whose trials have come equally far."""
-        waiting = sorted(set(self.trials) - set(self.outcomes), key=lambda t: (-self.passes[t], t))
+        waiting = sorted(self._unfinished(), key=lambda trial: -self.passes[trial])
         groups = [list(group) for _, group in itertools.groupby(waiting, self.passes.get)]
         return [group[i : i + size] for group in groups for i in range(0, len(group), size)]
 
-    def note(self, trials: list[int], state: State, passes: int) -> None:
-        """These trials, the first rows of `state`, have now made this many passes."""
-        saved: dict[str, Fetch] = {}
+    def note(self, trials: list[int], states: State, passes: int, epoch: int, loss: float) -> None:
+        """These trials, the first rows of `states`, have now made this many passes."""
+        saves: dict[str, Fetch] = {}
         for row, trial in enumerate(trials):
             if passes == self.total:
-                self.outcomes[trial] = _row(state.outcome, row)
-                saved[f"trial-{trial}"] = functools.partial(dict, outcome=self.outcomes[trial])
+                self.outcomes[trial] = _row(states.outcome, row)
+                saves[self._names[trial]] = functools.partial(dict, outcome=self.outcomes[trial])
             else:
-                saved[f"trial-{trial}"] = functools.partial(_running, state, row, passes)
-        self.checkpoints.offer(saved)
-        self.passes.update(dict.fromkeys(trials, passes))
-        self._report()
+                saves[self._names[trial]] = functools.partial(_running, states, row, passes)
+        self.checkpoints.offer(saves)
+        with self._lock:
+            self.diverged |= bool(np.asarray(states.outcome.diverged).any())
+            self.passes.update(dict.fromkeys(trials, passes))
+            self._report(Report(self._share(), epoch, loss))
 
-    def _report(self) -> None:
-        share = sum(self.passes.values()) / (len(self.trials) * self.total)
-        self.report(Report(share, int(share * self.total), float("nan")))
+    def forget(self) -> None:
+        """Delete this attempt's checkpoints."""
+        self.checkpoints.offer(dict.fromkeys(self._names.values()))
+
+    def _unfinished(self) -> list[int]:
+        return [trial for trial in self.passes if trial not in self.outcomes]
+
+    def _share(self) -> float:
+        return sum(self.passes.values()) / (len(self.passes) * self.total)
 
 
-def _row(tree: Any, index: int) -> Any:
+def _row(tree: PyTree, index: int) -> PyTree:
     return jax.tree.map(lambda a: np.asarray(a)[index].copy(), tree)
 
 
-def _running(state: State, row: int, passes: int) -> dict[str, Any]:
-    return {"passes": np.int32(passes), "state": _row(state, row)}
+def _running(states: State, row: int, passes: int) -> PyTree:
+    return {"passes": np.int32(passes), "state": _row(states, row)}

@@ -1,191 +1,267 @@
-"""Training one trial, as a pure function. `vmap` makes it many."""
+"""Training trials epoch by epoch, as pure functions."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from bvdjax import devices
-from bvdjax.estimators.losses import Loss
-from bvdjax.models.model import Model, Variables, is_key
-from bvdjax.training.cpu_convolutions import channels_last
-from bvdjax.training.schedule import shuffled
-from bvdjax.training.settings import Training
+from bvdjax.training.objective import Objective
+from bvdjax.training.optimizers import Updater, paper_sgd
+from bvdjax.training.shuffling import shuffled
+from bvdjax.training.state import Assignment, Batch, Numbers, Outcome, Shared, State, as_key
+from bvdjax.types import Array, Inputs, PyTree, Variables
 
-BLOW_UP = 10  # a loss that ends this many times above its first, and a constant's, has diverged
-
-
-class Outcome(NamedTuple):
-    """What is left of a trial when it is done."""
-
-    variables: Variables  # those of the kept epoch
-    train_loss: Any
-    epoch: Any
-    diverged: Any
-    recorded: Variables  # with a leading axis over `Training.record`
-
-
-class State(NamedTuple):
-    outcome: Outcome  # so far
-    variables: Variables
-    optimizer: Any
-    first_loss: Any
-
-
-class Batch(NamedTuple):
-    rows: jax.Array
-    y: jax.Array
-    weights: jax.Array
-
-
-def as_key(data: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
-
-
-def storable(tree: Any) -> Any:
-    """The tree with its random keys as plain arrays."""
-    return jax.tree.map(lambda a: jax.random.key_data(a) if is_key(a) else a, tree)
-
-
-def _finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree["params"])]).all()
-
-
-def _choose(condition: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+BLOW_UP = 10  # a loss this many times above its first, and above a constant's, has diverged
+STEP_STREAM = 2**16  # added to a step's number before it is folded into the epoch's key
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Everything about training that is fixed at compile time.
+    """Everything about training that shapes the compiled program.
+
+    A pass is an epoch. A full batch's loss belongs to the weights before its update, so there one
+    more pass judges the last weights.
 
     Attributes:
-        piece: The most rows in one forward pass. Larger batches add up their pieces' gradients.
+        updater: The user's optimiser, or `None` for the paper's SGD.
+        batch_size: `None` for a full batch.
+        masked: Whether every trial passes over all rows, and weighs those of others by 0.
+        cuts_short: Whether the last epoch may end before its last batch.
     """
 
-    model: Model
-    loss: Loss
-    optimizer: optax.GradientTransformationExtraArgs
-    training: Training
-    full_batch: bool
-    piece: int
-    constant_loss: float
+    objective: Objective
+    updater: Updater | None
+    batch_size: int | None
+    masked: bool
+    cuts_short: bool
+    keeps_best: bool
+    validates: bool
 
     @property
-    def passes(self) -> int:
-        """A full batch's loss belongs to the weights before its update: the last need a pass."""
-        return self.training.epochs + self.full_batch
+    def extra_passes(self) -> int:
+        """How many more passes there are than epochs."""
+        return 1 if self.batch_size is None else 0
 
-    def start(self, key: jax.Array, x: jax.Array) -> State:
-        variables = self.model.init(as_key(key), x)
-        slots = len(self.training.record)
+    def start(self, key: Array, x: Inputs, numbers: Numbers) -> tuple[State, list[Array]]:
+        """One trial's first state, and its frozen parameters."""
+        partition, whole = self.objective.partition, self.objective.model.init(as_key(key), x)
+        params = partition.trainable(whole["params"])
+        variables, slots = {**whole, "params": params}, len(numbers.record)
         recorded = jax.tree.map(lambda a: jnp.broadcast_to(a, (slots, *a.shape)), variables)
-        outcome = Outcome(variables, jnp.float32(jnp.inf), jnp.int32(0), jnp.bool(False), recorded)
-        optimizer = storable(self.optimizer.init(variables["params"]))
-        return State(outcome, variables, optimizer, jnp.float32(jnp.nan))
+        worst = jnp.float32(jnp.inf)
+        state = State(
+            Outcome(variables, worst, jnp.int32(0), jnp.bool(False), recorded),
+            variables,
+            (self.updater or paper_sgd(jnp.float32(0), numbers)).init(params),
+            first_loss=jnp.float32(jnp.nan),
+            lowest_loss=worst,
+            validation_loss=worst if self.validates else None,
+        )
+        return state, partition.frozen(whole["params"])
 
-    def advance(self, state: State, subset: Any, x: jax.Array, span: jax.Array) -> State:
-        """Run the passes from `span[0]` up to `span[1]`."""
-        data = Batch(subset.get("rows", jnp.arange(len(x))), subset["y"], subset["weights"])
+    def advance(
+        self, states: State, assignments: Assignment, shared: Shared, numbers: Numbers, span: Array
+    ) -> tuple[State, jax.Array, jax.Array]:
+        """Run a chunk's passes from `span[0]` up to `span[1]`, or until all its trials stop.
 
-        def one_pass(epoch: jax.Array, state: State) -> State:
-            key = jax.random.fold_in(as_key(subset["key"]), epoch)
-            if self.full_batch:
-                after, loss = self._step(state, data, x, key)
-                return self._judge(after, state.variables, loss, epoch)
-            after, loss = self._epoch(state, data, x, key)
-            loss = jnp.where(_finite(after.variables), loss, jnp.nan)
-            return self._judge(after, after.variables, loss, epoch + 1)
+        Returns:
+            For each trial: its state, its latest training loss, and whether it has stopped.
+        """
+        # A trial axis of one would keep XLA from folding a gradient's transposes into its products,
+        # and would make convolutions grouped ones.
+        alone = len(assignments.key) == 1
+        if alone:
+            states, assignments = jax.tree.map(lambda a: a[0], (states, assignments))
 
-        state = lax.fori_loop(span[0], span[1], one_pass, state)
-        now = jnp.array(self.training.record, jnp.int32) == span[1]
-        usable = _finite(state.variables) & ~state.outcome.diverged
-        latest = _choose(usable, state.variables, state.outcome.variables)
-        recorded = jax.vmap(_choose, (0, None, 0))(now, latest, state.outcome.recorded)
-        return state._replace(outcome=state.outcome._replace(recorded=recorded))
+        def each(method: Callable[..., PyTree], states: State, passes: Array) -> PyTree:
+            def one(state: State, assignment: Assignment) -> PyTree:
+                return method(_Trial(self, assignment, shared, numbers), state, passes)
 
-    def _judge(self, state: State, variables: Variables, loss: jax.Array, epoch: Any) -> State:
-        """Keep these weights if they are the best so far, and notice divergence."""
-        old, finite = state.outcome, jnp.isfinite(loss)
-        better = loss < old.train_loss if self.training.keep == "best" else finite
-        ceiling = BLOW_UP * jnp.maximum(state.first_loss, self.constant_loss)
-        blown_up = (epoch == self.training.epochs) & (loss > ceiling)
-        new = _choose(better, old._replace(variables=variables, train_loss=loss, epoch=epoch), old)
-        return state._replace(outcome=new._replace(diverged=old.diverged | ~finite | blown_up))
+            return (one if alone else jax.vmap(one))(states, assignments)
 
-    def _epoch(self, state: State, data: Batch, x: jax.Array, key: jax.Array) -> tuple[State, Any]:
-        size, count = self.training.batch_size, len(data.rows)
-        order = shuffled(key, count)
+        def goes_on(carry: tuple[jax.Array, State, jax.Array]) -> jax.Array:
+            passes, states, _ = carry
+            return (passes < span[1]) & ~self.has_stopped(states, passes, numbers).all()
 
-        def step(state: State, at: tuple[Any, jax.Array]) -> tuple[State, jax.Array]:
-            batch = jax.tree.map(lambda a: a[at[1]], data)
-            state, loss = self._step(state, batch, x, jax.random.fold_in(key, at[0] + 2**16))
-            return state, loss * batch.weights.sum()
+        def one_pass(carry: tuple[jax.Array, State, jax.Array]) -> PyTree:
+            passes, states, _ = carry
+            return passes + 1, *each(_Trial.one_pass, states, passes)
 
-        whole = count // size
-        batches = jnp.arange(whole, dtype=jnp.int32), order[: whole * size].reshape(whole, size)
-        state, losses = lax.scan(step, state, batches)
-        total = losses.sum()
-        if count % size:  # traced at its true size, since padding would leak through BatchNorm
-            state, last = step(state, (whole, order[whole * size :]))
-            total += last
-        return state, total / data.weights.sum()
+        first = span[0], states, states.outcome.train_loss
+        _, states, losses = lax.while_loop(goes_on, one_pass, first)
+        if len(numbers.record):
+            states = each(_Trial.record, states, span[1])
+        results = states, losses, self.has_stopped(states, span[1], numbers)
+        return jax.tree.map(lambda a: a[None], results) if alone else results
 
-    def _step(self, state: State, batch: Batch, x: jax.Array, key: jax.Array) -> tuple[State, Any]:
-        total = batch.weights.sum()
-        batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
+    def has_stopped(self, state: State, passes: Array, numbers: Numbers) -> Array:
+        """Whether the outcome is final before its time. Once true, it stays true."""
+        waited = passes - self.extra_passes - state.outcome.epoch
+        return (waited >= numbers.patience) | (numbers.strict & state.outcome.diverged)
 
-        def objective(params: Any, batch: Batch) -> tuple[jax.Array, Variables]:
-            inputs = x.at[batch.rows].get(mode="promise_in_bounds")
-            z, variables = self.model.apply({**state.variables, "params": params}, inputs, key)
-            weights = batch.weights.ravel()
-            z = z.reshape(len(weights), -1).T.astype(jnp.float32)
-            errors = self.loss.error_from(batch.y.reshape(len(weights), -1).T)([z])
-            return (errors * weights).sum(), variables
 
-        params, gradient = state.variables["params"], jax.value_and_grad(objective, has_aux=True)
-        if devices.on_cpu() and not self.model.rowwise:
-            gradient = channels_last(gradient)
-        if len(batch.rows) <= self.piece:
-            (loss, variables), grads = gradient(params, batch)
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """One trial's part in the loop, while that is being traced."""
+
+    loop: Loop
+    assignment: Assignment
+    shared: Shared
+    numbers: Numbers
+
+    def one_pass(self, state: State, passes: jax.Array) -> tuple[State, jax.Array]:
+        """Train for the epoch that follows `passes` others, and judge the weights."""
+        if self.loop.batch_size is None:
+            after, loss = self._step(state, self.assignment.subset(), self._key(passes))
+            judged, epoch = state, passes
         else:
+            limit = None
+            if self.loop.cuts_short:
+                batches = math.ceil(len(self.assignment.subset().rows) / self.loop.batch_size)
+                limit = self.numbers.updates - passes * batches
+            after, loss = self._over_batches(self._step, state, self._key(passes), limit)
+            loss = jnp.where(_is_finite(after.variables), loss, jnp.nan)
+            judged, epoch = after, passes + 1
+        variables = judged.variables
+        if self._has_evaluation_weights:
+            variables, loss = self._at_evaluation_weights(judged, epoch)
+        going = ~self.loop.has_stopped(state, passes, self.numbers)
+        return self._judge(after, variables, loss, epoch, going), loss
 
-            def add(sums: Any, piece: Batch) -> tuple[Any, None]:
-                (loss, _), grads = gradient(params, piece)
-                return jax.tree.map(jnp.add, sums, (loss, grads)), None
+    def record(self, state: State, passes: jax.Array) -> State:
+        """Record the weights if that is due. A trial that has ended records those that it kept."""
+        variables, outcome = state.variables, state.outcome
+        if self._has_evaluation_weights:
+            variables, _ = self._at_evaluation_weights(state, passes)
+        stopped = self.loop.has_stopped(state, passes, self.numbers)
+        usable = _is_finite(variables) & ~outcome.diverged & ~stopped
+        variables = _choose(usable, variables, outcome.variables)
+        due = (self.numbers.record == passes) | (stopped & (self.numbers.record > passes))
+        recorded = jax.vmap(_choose, (0, None, 0))(due, variables, outcome.recorded)
+        return state._replace(outcome=outcome._replace(recorded=recorded))
 
-            zero = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
-            (loss, grads), _ = lax.scan(add, zero, _pieces(batch, self.piece))
-            variables = state.variables
+    def _key(self, passes: jax.Array) -> jax.Array:
+        return jax.random.fold_in(as_key(self.assignment.key), passes)
 
-        optimizer = jax.tree.map(
-            lambda like, a: jax.random.wrap_key_data(a) if is_key(like) else a,
-            jax.eval_shape(self.optimizer.init, params),
-            state.optimizer,
+    def _judge(
+        self, state: State, variables: Variables, loss: jax.Array, epoch: jax.Array, going: Array
+    ) -> State:
+        """Keep these weights if they are the best so far, and notice divergence."""
+        outcome = state.outcome
+        if state.validation_loss is not None:
+            score = self.loop.objective.validation_loss(variables, self.shared)
+            better = going & (score < state.validation_loss)
+            state = state._replace(validation_loss=jnp.where(better, score, state.validation_loss))
+        elif self.loop.keeps_best:
+            better = going & (loss < outcome.train_loss)
+        else:
+            better = going & jnp.isfinite(loss)
+        kept = _choose(better, (variables, loss, epoch), tuple(outcome[:3]))
+        diverged = outcome.diverged | (going & self._diverges(state, loss, epoch))
+        assert state.lowest_loss is not None
+        return state._replace(
+            outcome=Outcome(*kept, diverged, outcome.recorded),
+            lowest_loss=jnp.fmin(state.lowest_loss, loss),
         )
-        updates, optimizer = self.optimizer.update(
-            grads,
-            optimizer,
-            params,
-            value=loss,
-            grad=grads,
-            value_fn=lambda p: objective(p, batch)[0],
-        )
-        variables = {**variables, "params": optax.apply_updates(params, updates)}
-        first_loss = jnp.where(jnp.isnan(state.first_loss) & (total > 0), loss, state.first_loss)
-        return State(state.outcome, variables, storable(optimizer), first_loss), loss
+
+    def _diverges(self, state: State, loss: jax.Array, epoch: jax.Array) -> jax.Array:
+        constant, strict = self.numbers.constant_loss, self.numbers.strict
+        at_end = epoch == self.numbers.epochs
+        blown_up = loss > BLOW_UP * jnp.maximum(state.first_loss, constant)
+        diverged = ~jnp.isfinite(loss) | (blown_up & (at_end | strict))
+        if self.loop.cuts_short:  # the last loss may be that of a single batch
+            return diverged
+        # It had come well below a constant's loss, and has since gone most of the way back.
+        lowest = state.lowest_loss
+        assert lowest is not None
+        relapsed = (lowest < constant / 2) & (loss > (lowest + constant) / 2)
+        return diverged | (strict & at_end & relapsed)
+
+    @property
+    def _has_evaluation_weights(self) -> bool:
+        return self.loop.updater is not None and self.loop.updater.has_evaluation_weights
+
+    def _at_evaluation_weights(self, state: State, epoch: jax.Array) -> tuple[Variables, Array]:
+        """The optimiser's evaluation weights, and their training loss.
+
+        The pass that finds the loss also moves BatchNorm's statistics toward those weights' own.
+        """
+        assert self.loop.updater is not None
+        params = self.loop.updater.evaluation_params(state.variables["params"], state.optimizer)
+        variables = {**state.variables, "params": params}
+
+        def forward(variables: Variables, batch: Batch, key: jax.Array) -> tuple[Variables, Array]:
+            losses, variables = self.loop.objective.value(variables, batch, self.shared, key)
+            return variables, losses.data
+
+        if self.loop.batch_size is None:
+            return forward(variables, self.assignment.subset(), self._key(epoch))
+        return self._over_batches(forward, variables, self._key(epoch), None)
+
+    def _over_batches(
+        self,
+        function: Callable[[PyTree, Batch, jax.Array], tuple[PyTree, Array]],
+        carry: PyTree,
+        key: jax.Array,
+        limit: Array | None,
+    ) -> tuple[PyTree, jax.Array]:
+        """Pass `carry` through the first `limit` batches of an epoch, and average the loss."""
+        subset, size = self.assignment.subset(), self.loop.batch_size
+        assert size is not None
+        order = shuffled(key, len(subset.rows))
+        whole, rest = divmod(len(order), size)
+
+        def one(index: Array, positions: jax.Array, sums: PyTree) -> PyTree:
+            carry, total, weight = sums
+            batch = jax.tree.map(lambda a: a[positions], subset)
+            carry, loss = function(carry, batch, jax.random.fold_in(key, index + STEP_STREAM))
+            return carry, total + loss * batch.weights.sum(), weight + batch.weights.sum()
+
+        def whole_batch(index: jax.Array, sums: PyTree) -> PyTree:
+            return one(index, lax.dynamic_slice_in_dim(order, index * size, size), sums)
+
+        count = whole if limit is None else jnp.minimum(limit, whole)
+        sums = lax.fori_loop(0, count, whole_batch, (carry, jnp.float32(0), jnp.float32(0)))
+        if rest:  # traced at its true size, since padding would leak through BatchNorm
+            last = functools.partial(one, jnp.int32(whole), order[whole * size :])
+            sums = last(sums) if limit is None else lax.cond(limit > whole, last, lambda s: s, sums)
+        carry, total, weight = sums
+        return carry, total / jnp.where(weight > 0, weight, 1)
+
+    def _step(self, state: State, batch: Batch, key: jax.Array) -> tuple[State, Array]:
+        objective, params = self.loop.objective, state.variables["params"]
+        (losses, grads), variables = objective.gradient(state.variables, batch, self.shared, key)
+
+        def total_loss(params: PyTree) -> Array:
+            moved = {**state.variables, "params": params}
+            return objective.value(moved, batch, self.shared, key)[0].total
+
+        if self.loop.updater is None:
+            sgd = paper_sgd(self.assignment.rate, self.numbers)
+            updates, optimizer = sgd.update(grads, state.optimizer, params)
+            params = optax.apply_updates(params, updates)
+        else:
+            update = self.loop.updater.update
+            params, optimizer = update(params, state.optimizer, grads, losses.total, total_loss)
+        is_first = jnp.isnan(state.first_loss) & (batch.weights.sum() > 0)
+        return state._replace(
+            variables={**variables, "params": params},
+            optimizer=optimizer,
+            first_loss=jnp.where(is_first, losses.data, state.first_loss),
+        ), losses.data
 
 
-def _pieces(batch: Batch, most: int) -> Batch:
-    """The batch in equal pieces of at most `most` rows, filled up with rows of no weight."""
-    count = math.ceil(len(batch.rows) / most)
+def _is_finite(variables: Variables) -> jax.Array:
+    return jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves(variables["params"])]).all()
 
-    def cut(a: jax.Array, mode: str) -> jax.Array:
-        a = jnp.pad(a, [(0, -len(a) % count)] + [(0, 0)] * (a.ndim - 1), mode=mode)
-        return a.reshape(count, -1, *a.shape[1:])
 
-    return Batch(cut(batch.rows, "edge"), cut(batch.y, "edge"), cut(batch.weights, "constant"))
+def _choose(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+from bvdjax.training.optimizers import _storable as storable  # noqa: E402, F401  OLD-CALLERS

@@ -1,9 +1,7 @@
 """How many trials and rows to work on at once, and on which devices."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -15,15 +13,20 @@ WORKING = 4  # a step's peak memory, as a multiple of the activations saved for 
 
 
 class Layout(NamedTuple):
+    """How the work is cut up. No trial's result depends on it, beyond rounding."""
+
     chunk: int  # trials that one device trains at once
     piece: int  # rows in one forward pass
     threads: int  # chunks in flight
 
     def halved(self, rowwise: bool) -> "Layout | None":
         """A layout that needs half the memory, if there is one."""
-        for name in ("threads", "chunk", "piece")[: 2 + rowwise]:
-            if getattr(self, name) > 1:
-                return self._replace(**{name: math.ceil(getattr(self, name) / 2)})
+        if self.threads > 1:
+            return self._replace(threads=math.ceil(self.threads / 2))
+        if self.chunk > 1:
+            return self._replace(chunk=math.ceil(self.chunk / 2))
+        if rowwise and self.piece > 1:
+            return self._replace(piece=math.ceil(self.piece / 2))
         return None
 
 
@@ -58,22 +61,14 @@ def layout(
     if room < state + piece * cost.activations:
         raise ValueError(
             f"One trial needs {(data + state + piece * cost.activations) / 1e9:.3g} GB, but the "
-            f"device has {free / 1e9:.3g} GB free. Use a narrower network or a smaller batch_size."
+            f"device has {free / 1e9:.3g} GB free. Use a narrower network or a smaller batch_size=."
         )
     threads = max(1, min(threads, fits))
     most, share = max(1, min(chunk, fits // threads)), math.ceil(trials / (count * threads))
-    return Layout(math.ceil(share / math.ceil(share / most)), piece, threads)
+    return Layout(_even_chunk(share, min(most, share)), piece, threads)
 
 
-def over_trials(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`vmap` over the first two arguments."""
-
-    @functools.wraps(function)
-    def mapped(state: Any, subset: Any, *shared: Any) -> Any:
-        if len(jax.tree.leaves(state)[0]) > 1:
-            return jax.vmap(lambda *own: function(*own, *shared))(state, subset)
-        # A batch axis of one would keep XLA from folding a gradient's transposes into its products.
-        own = jax.tree.map(lambda a: a[0], (state, subset))
-        return jax.tree.map(lambda a: a[None], function(*own, *shared))
-
-    return mapped
+def _even_chunk(trials: int, most: int) -> int:
+    """A chunk size of at most `most`. One that divides the trials saves compiling a last chunk."""
+    divisor = next(size for size in range(most, 0, -1) if trials % size == 0)
+    return divisor if 2 * divisor >= most else math.ceil(trials / math.ceil(trials / most))

@@ -1,225 +1,298 @@
-"""Running the loop for every trial: in chunks that fit, in stretches that can be saved."""
+"""Training all trials of one model, from the user's arguments to the kept weights."""
 
 import dataclasses
-import functools
 import math
-import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 import optax
 
-from bvdjax import devices, sharding
+from bvdjax import devices
 from bvdjax.models import examples
 from bvdjax.models.adapters import as_model
 from bvdjax.models.cost import cost, nbytes
+from bvdjax.models.model import check_head
 from bvdjax.models.networks import Network
-from bvdjax.reading.evaluate import Reader
-from bvdjax.training import hosts, placement
+from bvdjax.training import hosts, placement, rates
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
-from bvdjax.training.ledger import Ledger
+from bvdjax.training.engine import Engine
+from bvdjax.training.freezing import Frozen, Partition
+from bvdjax.training.job import Job, assignment
 from bvdjax.training.ledger import Report as Report
-from bvdjax.training.loop import Loop, Outcome, State
-from bvdjax.training.schedule import mean_field_rate, paper_optimizer
+from bvdjax.training.loop import Loop
+from bvdjax.training.objective import Augment, Objective, Penalty
+from bvdjax.training.optimizers import Updater, paper_sgd
+from bvdjax.training.programs import Program, shapes_of
 from bvdjax.training.settings import Training
+from bvdjax.training.state import NEVER, Batch, Numbers, Outcome, Shared
+from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel, Variables
 
 STRETCH = 1.5  # seconds on the device between looks at the clock, the progress bar and Ctrl-C
 MASK_FROM = 0.75  # the subsample from which sharing the inputs repays the rows that it wastes
+FLOPS_PER_BYTE = 25  # the elementwise work on a byte of activations, in a matrix product's flops
+FLOPS_PER_ROW = 4000  # likewise for shuffling a row, gathering it and taking its loss
 
 
 class Trainer:
-    """All trials of one model. Building it checks the arguments, and runs nothing large."""
+    """All trials of one model. Building it checks the arguments, and runs nothing large.
+
+    The arguments are those of `train`, and:
+
+    Args:
+        back_off: Whether the rate is ours to change. By default it is if `training` has none.
+
+    Attributes:
+        training: The settled settings. After `run` they hold the rate that really trained, which is
+            `None` beside a user's optimiser.
+        epochs: A trial's passes over its subset, which `steps` decides if it is set.
+        updates: A trial's steps in all.
+        parameters: How many numbers one trial has, frozen ones included.
+        outcome_bytes: The size of all trials' outcomes, with the frozen parameters once.
+    """
 
     def __init__(
         self,
-        model: Any,
-        x: np.ndarray,
-        y: Any,
+        model: UserModel,
+        x: Inputs,
+        y: ArrayLike,
         training: Training,
         *,
         optimizer: optax.GradientTransformation | None = None,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         grid: Mapping[str, int] | None = None,
-        augment: Any = None,
-        penalty: Any = None,
-        validation: Any = None,
-        frozen: Any = None,
+        augment: Augment | None = None,
+        penalty: Penalty | None = None,
+        validation: Sequence[PyTree] | None = None,
+        frozen: Frozen = None,
         back_off: bool | None = None,
     ) -> None:
-        training = training.settled()
-        # A built-in network's repr says all there is to know about it.
-        self.network = " ".join(repr(model).split()) if isinstance(model, Network) else None
-        mean_field = self.network is not None and model.parameterization == "mean_field"
-        model = as_model(model)
-        loss, self.x = examples.network_loss(training.loss), x
-        self._sample = x[:2].astype(model.dtype) if x.dtype.kind == "f" else x[:2]
-        variables = jax.eval_shape(model.init, jax.random.key(0), self._sample)
-        self.tokens, _, self.outputs = examples.output_shape(model, variables, x)
-        y, weights = examples.targets(y, weights, loss, len(x), self.tokens, self.outputs)
-        y = y if y.dtype.kind == "i" else y.astype(np.float32)
-        if training.learning_rate is None:
-            rate = mean_field_rate(x, y, loss.name) if mean_field else 0.01
-            training = training.replace(learning_rate=rate)
-        self.draws = Draws(training, y, weights.astype(np.float32), self.outputs, grid)
+        _refuse_conflicts(training, optimizer, validation, augment=augment, penalty=penalty)
+        self.loss = examples.network_loss(training.loss)
+        self.model, self.x = as_model(model, self.loss), examples.inputs(x)
+        self._sample = self._as_stored(examples.take(self.x, slice(2)))
+        variables = jax.eval_shape(self.model.init, jax.random.key(0), self._sample)
+        self.tokens, _, self.outputs = examples.output_shape(self.model, variables, self.x)
+        y, weights = self._targets(self.x, y, weights)
+        self._validation = None if validation is None else self._validation_set(validation)
 
-        size = self.draws.size
-        full_batch = training.batch_size >= size
-        self.masked = full_batch and model.rowwise and training.subsample >= MASK_FROM
-        if optimizer is None:
-            steps = math.ceil(size / training.batch_size)
-            optimizer = paper_optimizer(training, steps, model.rate_scale)
-        elif not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise ValueError("optimizer must be an optax optimiser, such as optax.adam(1e-3).")
-        rows = len(x) if self.masked else min(size, training.batch_size)
-        optimizer = optax.with_extra_args_support(optimizer)
-        self.loop = Loop(
-            model, loss, optimizer, training, full_batch, rows, self.draws.constant_loss
+        self._backs_off = optimizer is None and (
+            training.learning_rate is None if back_off is None else back_off
         )
+        if optimizer is None and training.learning_rate is None:
+            mean_field = isinstance(model, Network) and model.parameterization == "mean_field"
+            guess = rates.mean_field_rate(self.x, y, self.loss) if mean_field else rates.USUAL_RATE
+            training = training.replace(learning_rate=guess)
+        self.training, self._first_rate = training.settled(), training.learning_rate
+        self.draws = Draws(self.training, y, weights, self.outputs, grid)
+        self._mine = hosts.my_trials(self.draws.trials)
+        self._count_updates()
 
-        # It runs once, so on a CPU optimising it would take longer than it saves.
-        quick = {"xla_backend_optimization_level": 0} if devices.on_cpu() else None
-        self._start = jax.jit(self.loop.start, compiler_options=quick)
-        self._state = self._start.eval_shape(self.draws.key("init", 0), self._sample)
-        self._subset = self.draws.subset(0, self.masked)
-        self.cost = cost(model, variables, self._sample)
-        self.mine = hosts.my_trials(self.draws.trials)
-        self.layout = placement.layout(
-            self.cost,
-            state=nbytes((self._state, self._subset)),
-            data=x.size * self._sample.itemsize,
-            rows=rows,
-            trials=len(self.mine),
-            rowwise=model.rowwise,
-            masked=self.masked,
-        )
-        self.model, self.training, self.optimizer = model, training, optimizer
-        self.updates = training.epochs * math.ceil(size / training.batch_size)
+        self._partition = Partition(variables["params"], frozen)
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
-        per_row = self.cost.flops + 25 * self.cost.activations + 4000
-        self.work = per_row * (len(x) if self.masked else size) * self.loop.passes * len(self.mine)
-        self.outcome_bytes = nbytes(self._state.outcome) * self.draws.trials
+        self.cost = cost(self.model, variables, self._sample)
+        self.loop = self._loop(variables, optimizer, augment, penalty)
+        # It runs once, so on a CPU optimising it would take longer than it saves.
+        options = {"xla_backend_optimization_level": 0} if devices.on_cpu() else None
+        arguments = self.draws.key("init", 0), self._sample, self._numbers()
+        self._start = Program(self.loop.start, (), arguments, options)
+        self._state_shapes, frozen_shapes = shapes_of(self._start.results)
+        self.outcome_bytes = nbytes(self._state_shapes.outcome) * self.draws.trials
+        self.outcome_bytes += nbytes(frozen_shapes)
+        self.engine = self._engine(frozen_shapes)
         devices.require_host_memory(self.outcome_bytes)
-        self._compiled: dict[placement.Layout, Any] = {}
-        self._compiling, self._pass_seconds = threading.Lock(), math.inf
+        # OLD-CALLERS: until the sweep reads these from the trainer itself.
+        self.network = " ".join(repr(model).split()) if isinstance(model, Network) else None
+        old = {"model": self.model, "loss": self.loss, "training": self.training}
+        vars(self.loop).update(old, optimizer=self.optimizer)
 
-    @functools.cached_property
-    def _first_state(self) -> State:
-        return jax.device_get(self._start(self.draws.key("init", 0), self._sample))
+    @property
+    def layout(self) -> placement.Layout:
+        """How the work is cut up. It may be set before `run`."""
+        return self.engine.layout
 
-    def initial(self, trial: int) -> State:
-        if self.draws.index("init", trial) == 0:
-            return self._first_state
-        return jax.device_get(self._start(self.draws.key("init", trial), self._sample))
+    @layout.setter
+    def layout(self, layout: placement.Layout) -> None:
+        self.engine.layout = layout
 
-    def lowered(self, platform: str | None = None) -> Any:
+    @property
+    def masked(self) -> bool:
+        """Whether every trial passes over all rows, and weighs those of others by 0."""
+        return self.loop.masked
+
+    @property
+    def work(self) -> float:
+        """Roughly this process's cost, in the floating-point operations of a matrix product."""
+        per_row = self.cost.flops + FLOPS_PER_BYTE * self.cost.activations + FLOPS_PER_ROW
+        rows = self.draws.pool if self.masked else self.draws.size
+        epochs = self.updates / self._batches + self.loop.extra_passes
+        return per_row * rows * epochs * len(self._mine)
+
+    @property
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
+        """What updates the `trainable` parameters."""
+        if self.loop.updater is not None:
+            return self.loop.updater.optimizer
+        rate = assignment(self.loop, self.draws, 0, self.training.learning_rate).rate
+        return paper_sgd(rate, self._numbers())
+
+    def trainable(self, params: PyTree) -> PyTree:
+        """The parameters, with `None` in place of the frozen ones."""
+        return self._partition.trainable(params)
+
+    def lowered(self, platform: str | None = None) -> jax.stages.Lowered:
         """The program that advances one chunk of trials on every local device."""
-        loop = dataclasses.replace(self.loop, piece=self.layout.piece)
-        chunk = self.layout.chunk * jax.local_device_count()
-        state, subset = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((chunk, *a.shape), a.dtype), (self._state, self._subset)
-        )
-        x = jax.ShapeDtypeStruct(self.x.shape, self._sample.dtype)
-        advance = sharding.over_devices(placement.over_trials(loop.advance), 2, 2)
-        traced = advance.trace(state, subset, x, np.zeros(2, np.int32))
-        return traced.lower(lowering_platforms=platform and (platform,))
+        return self._program().lowered(platform)
 
-    def compile(self) -> Any:
-        """Safe to call ahead of time, from another thread."""
-        with self._compiling:
-            if self.layout not in self._compiled:
-                busy = devices.on_cpu() and 2 * self.layout.threads > devices.cores()
-                options = devices.ONE_CORE if busy else None
-                self._compiled[self.layout] = self.lowered().compile(options)
-            return self._compiled[self.layout]
+    def compile(self) -> jax.stages.Compiled:
+        """That program, compiled."""
+        return self._program().compile()
 
     def prepare(self) -> None:
-        """Compile all that `run` needs."""
-        self._start.lower(self.draws.key("init", 0), self._sample).compile()
+        """Compile what `run` needs. Safe to call ahead of time, from another thread."""
+        self._start.compile()
         self.compile()
 
-    def check_model(self) -> None:
-        first, last = self._first_state.variables, self.draws.trials - 1
-        if not self.network:
-            Reader(self.loop.model, jax.tree.map(lambda a: a[None], first), self.x[:8]).whole()
-        if self.draws.index("init", last) and jax.tree.all(
-            jax.tree.map(np.array_equal, first, self.initial(last).variables)
-        ):
+    def run(self, checkpoints: Checkpoints, report: Callable[[Report], object]) -> Outcome:
+        """Train what is left of every trial.
+
+        Returns:
+            The outcomes, stacked on the host. Frozen parameters are views of one array.
+        """
+        try:
+            data = self._as_stored(self.x), self._validation
+            job = Job(self.engine, self.draws, self._start, self._numbers(), *data)
+            check_head(self.model, job.first_variables(), examples.take(self.x, slice(8)))
+            devices.float64_devices()  # fails now, not after training, if JAX was denied the host
+            in_flight = min(self.engine.capacity * self.engine.layout.threads, len(self._mine)) + 1
+            checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state_shapes))
+            outcome, rate = job.train(self._first_rate, self._backs_off, checkpoints, report)
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            if not devices.out_of_memory(error):
+                raise
             raise ValueError(
-                "The trials should start apart, but the model's init ignores its key. For NNX, "
-                "pass from_nnx a function from nnx.Rngs to the module."
+                "Training ran out of memory, which training fewer trials at once did not cure. Use "
+                "a narrower network, a smaller batch_size= or fewer rows, or stop other programs "
+                "that use the device."
+            ) from error
+        self.training = self.training.replace(learning_rate=rate)
+        return outcome
+
+    def _program(self) -> Program:
+        return self.engine.program(min(self.engine.capacity, len(self._mine)))
+
+    def _as_stored(self, x: Inputs) -> Inputs:
+        def convert(a: np.ndarray) -> np.ndarray:
+            return a.astype(self.model.dtype, copy=False) if a.dtype.kind == "f" else a
+
+        return jax.tree.map(convert, x)
+
+    def _targets(
+        self, x: Inputs, y: ArrayLike, weights: ArrayLike
+    ) -> tuple[np.ndarray, np.ndarray]:
+        shape = examples.count(x), self.tokens, self.outputs
+        y, weights = examples.targets(y, weights, self.loss, *shape)
+        return y if y.dtype.kind == "i" else y.astype(np.float32), weights.astype(np.float32)
+
+    def _validation_set(self, validation: Sequence[PyTree]) -> tuple[Inputs, Batch]:
+        x, y, weights = validation if len(validation) == 3 else (*validation, None)
+        try:
+            x = self._as_stored(examples.inputs(x))
+            given, wanted = (jax.tree.map(lambda a: a.shape[1:], tree) for tree in (x, self.x))
+            if given != wanted:
+                raise ValueError(f"Its rows have shape {given}, but must have x's, {wanted}.")
+            y, weights = self._targets(x, y, weights)
+        except ValueError as error:
+            raise ValueError(f"validation= cannot be used. {error}") from error
+        return x, Batch(np.arange(len(y), dtype=np.int32), y, weights)
+
+    def _count_updates(self) -> None:
+        training = self.training
+        self._batches = math.ceil(self.draws.size / training.batch_size)
+        self.updates = training.steps or training.epochs * self._batches
+        self.epochs = math.ceil(self.updates / self._batches)
+        if training.record and training.record[-1] > self.epochs:
+            raise ValueError(
+                f"record= has epoch {training.record[-1]}, but {self.updates} steps on "
+                f"{self.draws.size} rows end in epoch {self.epochs}. Keep it within that."
             )
 
-    def run(self, checkpoints: Checkpoints, report: Callable[[Report], Any]) -> Outcome:
-        """Train what is left of every trial. `report` hears the share that is done."""
-        self.check_model()
-        devices.float64_devices()  # fails now, not after training, if JAX was denied the host
-        in_flight = self.layout.chunk * jax.local_device_count() * self.layout.threads
-        in_flight = min(in_flight, len(self.mine)) + 1
-        checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state))
-        ledger = Ledger(self.mine, self._state, self.loop.passes, checkpoints, report)
-        while len(ledger.outcomes) < len(self.mine):
-            try:
-                ledger.load()
-                self._run_chunks(ledger)
-            except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-                if not devices.out_of_memory(error):
-                    raise
-                if (smaller := self.layout.halved(self.loop.model.rowwise)) is None:
-                    raise ValueError(
-                        "One trial does not fit in the device's memory. Use a narrower network or "
-                        "a smaller batch_size."
-                    ) from error
-                self.layout = smaller
-        return hosts.pooled([ledger.outcomes[trial] for trial in self.mine], self.draws.trials)
+    def _numbers(self) -> Numbers:
+        training = self.training
+        return Numbers(
+            epochs=np.int32(self.epochs),
+            updates=np.int32(self.updates),
+            patience=np.int32(min(training.patience or NEVER, NEVER)),
+            record=np.array(training.record, np.int32),
+            constant_loss=np.float32(self.draws.constant_loss),
+            strict=np.bool(False),
+            momentum=np.float32(training.momentum),
+            weight_decay=np.float32(training.weight_decay / self.model.rate_scale),
+            warmup=np.int32(training.warmup),
+            decay_every=np.int32(training.decay_every or NEVER),
+            schedule_epoch=np.float32(self.updates / training.epochs),
+        )
 
-    def _run_chunks(self, ledger: Ledger) -> None:
-        chunks = ledger.chunks(self.layout.chunk * jax.local_device_count())
-        if not chunks:
-            return
-        x = jax.device_put(self.x.astype(self._sample.dtype, copy=False), sharding.shardings()[1])
-        stop = threading.Event()
-        run_chunk = functools.partial(self._run_chunk, self.compile(), x, ledger, stop)
-        with ThreadPoolExecutor(self.layout.threads) as pool:
-            try:
-                runs = [pool.submit(run_chunk, trials) for trials in chunks]
-                for run in as_completed(runs):
-                    run.result()
-            finally:
-                stop.set()
+    def _loop(
+        self,
+        variables: Variables,
+        optimizer: optax.GradientTransformation | None,
+        augment: Augment | None,
+        penalty: Penalty | None,
+    ) -> Loop:
+        training, size = self.training, self.draws.size
+        full_batch, rows = training.batch_size >= size, min(size, training.batch_size)
+        objective = Objective(self.model, self.loss, self._partition, augment, penalty, rows)
+        assert training.subsample is not None
+        masked = full_batch and objective.rowwise and training.subsample >= MASK_FROM
+        trainable = self.trainable(variables["params"])
+        return Loop(
+            dataclasses.replace(objective, piece=self.draws.pool) if masked else objective,
+            updater=None if optimizer is None else Updater.of(optimizer, trainable),
+            batch_size=None if full_batch else training.batch_size,
+            masked=masked,
+            cuts_short=not full_batch and training.steps is not None,
+            keeps_best=training.keep == "best",
+            validates=self._validation is not None,
+        )
 
-    def _run_chunk(
-        self, advance: Any, x: jax.Array, ledger: Ledger, stop: threading.Event, trials: list[int]
-    ) -> None:
-        if stop.is_set():
-            return
-        try:
-            done = ledger.passes[trials[0]]
-            state, subset = self._placed(trials, ledger)
-            while done < self.loop.passes and not stop.is_set():
-                end, began = self._next_stop(done), time.monotonic()
-                span = np.array([done, end], np.int32)
-                state = jax.block_until_ready(advance(state, subset, x, span))
-                self._pass_seconds, done = (time.monotonic() - began) / (end - done), end
-                ledger.note(trials, state, done)
-        except BaseException:
-            stop.set()  # before this thread takes up the next chunk
-            raise
+    def _engine(self, frozen: list[PyTree]) -> Engine:
+        x = examples.shapes(self._sample, self.draws.pool)
+        shared = shapes_of(Shared(x, frozen, self._validation))
+        own = self._state_shapes, shapes_of(assignment(self.loop, self.draws, 0, None))
+        layout = placement.layout(
+            self.cost,
+            state=nbytes(own),
+            data=nbytes(shared),
+            rows=self.loop.objective.piece,
+            trials=len(self._mine),
+            rowwise=self.loop.objective.rowwise,
+            masked=self.loop.masked,
+        )
+        # Under vmap a convolution becomes a grouped one. On an H100 those were slow, and on large
+        # activations broke the compiler for the rest of the process.
+        if layout.chunk > 1 and self.loop.objective.convolves(own[0].variables, own[1], shared):
+            layout = layout._replace(chunk=1)
+        return Engine(self.loop, layout, own, (shared, self._numbers()), STRETCH)
 
-    def _placed(self, trials: list[int], ledger: Ledger) -> tuple[State, Any]:
-        """The trials' states and subsets on the devices. Copies of the last one fill the chunk."""
-        parts = [
-            (ledger.resumed.pop(t) or self.initial(t), self.draws.subset(t, self.masked))
-            for t in trials
-        ]
-        parts += parts[-1:] * (self.layout.chunk * jax.local_device_count() - len(trials))
-        stacked = jax.tree.map(lambda *a: np.stack(a), *parts)
-        return jax.device_put(stacked, sharding.shardings()[0])
 
-    def _next_stop(self, done: int) -> int:
-        end = done + max(1, int(STRETCH / max(self._pass_seconds, 1e-6)))
-        return min(end, self.loop.passes, *(e for e in self.loop.training.record if e > done))
+def _refuse_conflicts(
+    training: Training,
+    optimizer: optax.GradientTransformation | None,
+    validation: Sequence[PyTree] | None,
+    **functions: object,
+) -> None:
+    if optimizer is not None and training.weight_decay:
+        raise ValueError(
+            "weight_decay= belongs to the default SGD. Put it into your optimizer= instead, as in "
+            "optax.adamw(1e-3, weight_decay=0.01)."
+        )
+    if validation is not None:
+        if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+            raise ValueError("validation= must be (x, y) or (x, y, weights).")
+        if training.keep == "last":
+            raise ValueError("validation= chooses the epoch to keep. Leave out keep='last'.")
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise ValueError(f"{name}= is {function!r}. Pass a function.")

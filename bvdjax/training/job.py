@@ -1,0 +1,183 @@
+"""Training every trial to its end, and again at a lower rate if ours was too high."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from bvdjax import sharding
+from bvdjax.models import examples
+from bvdjax.training import hosts, rates
+from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.draws import Draws
+from bvdjax.training.engine import Engine
+from bvdjax.training.ledger import Ledger, Report
+from bvdjax.training.loop import Loop
+from bvdjax.training.programs import Program, shapes_of
+from bvdjax.training.state import NEVER, Assignment, Batch, Numbers, Outcome, Shared, State
+from bvdjax.types import Inputs, Variables
+
+STALLED = 0.995  # a trial has learnt nothing if its loss is over this share of a constant's
+
+
+def assignment(loop: Loop, draws: Draws, trial: int, rate: float | None) -> Assignment:
+    """A trial's data: gathered, or the whole pool with its mask as weights."""
+    rows, y, key = draws.rows(trial), draws.labels(trial), draws.key("order", trial)
+    scaled_rate = np.float32((rate or 0) * loop.objective.model.rate_scale)
+    if loop.masked:
+        mask = np.bincount(rows, minlength=len(y)).astype(np.float32)
+        return Assignment(None, y, draws.weights * mask[:, None], key, scaled_rate)
+    return Assignment(rows.astype(np.int32), y[rows], draws.weights[rows], key, scaled_rate)
+
+
+class Job:
+    """What is held only while training runs: the first weights, and the data on the devices.
+
+    Args:
+        start: `Loop.start`, as a program.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        draws: Draws,
+        start: Program,
+        numbers: Numbers,
+        x: Inputs,
+        validation: tuple[Inputs, Batch] | None,
+    ) -> None:
+        self._engine, self._loop, self._draws, self._numbers = engine, engine.loop, draws, numbers
+        self._start, self._sample = start, examples.take(x, slice(2))
+        self._mine = hosts.my_trials(draws.trials)
+        self._first_state, frozen = self._started(0)
+        self._data = Shared(x, frozen, validation)
+        self._starts_apart = draws.index("init", draws.trials - 1) > 0
+        if self._starts_apart:
+            first, last = self._first_state.variables, self._initial(draws.trials - 1).variables
+            if jax.tree.all(jax.tree.map(np.array_equal, first, last)):
+                raise ValueError(
+                    "The trials should start apart, but the model's init ignores its key. For "
+                    "NNX, pass from_nnx a function from nnx.Rngs to the module."
+                )
+
+    def first_variables(self) -> Variables:
+        """The first trial's variables before training."""
+        return self._loop.objective.partition.merge(self._first_state.variables, self._data.frozen)
+
+    def train(
+        self,
+        rate: float | None,
+        back_off: bool,
+        checkpoints: Checkpoints,
+        report: Callable[[Report], object],
+    ) -> tuple[Outcome, float | None]:
+        """All trials' outcomes, and the rate that gave them.
+
+        Whether a rate fails depends only on how each trial fares, so the answer is the same however
+        the trials are chunked, shared among hosts or interrupted.
+        """
+        if rate is None or not back_off:
+            return self._pooled(self._attempt(rate, "", False, checkpoints, report)), rate
+        choice = rates.Choice(*hosts.by_leader(lambda: self._first_choice(rate, checkpoints)))
+        while True:
+            checkpoints.offer({"rate": functools.partial(jax.tree.map, np.asarray, choice)})
+            suffix = "" if choice.rate == rate else f"-at-{choice.rate:g}"
+            ledger = self._attempt(choice.rate, suffix, choice.retries > 0, checkpoints, report)
+            if not (choice.retries and hosts.anywhere(self._has_failed(ledger, choice))):
+                return self._pooled(ledger), choice.rate
+            ledger.forget()
+            choice = choice.lowered()
+
+    @functools.cached_property
+    def _shared(self) -> Shared:
+        return jax.device_put(self._data, sharding.shardings()[1])
+
+    def _started(self, trial: int) -> tuple[State, list[np.ndarray]]:
+        key = self._draws.key("init", trial)
+        return jax.device_get(self._start(key, self._sample, self._numbers))
+
+    def _initial(self, trial: int) -> State:
+        is_shared = self._draws.index("init", trial) == 0
+        return self._first_state if is_shared else self._started(trial)[0]
+
+    def _first_choice(self, guess: float, checkpoints: Checkpoints) -> rates.Choice:
+        template = jax.tree.map(np.asarray, rates.Choice(0.0, 0, False))
+        if saved := checkpoints.load("rate", template):
+            return jax.tree.map(lambda a: a.item(), saved)
+
+        def pilot(candidates: Sequence[float]) -> list[float]:
+            return self._engine.shrinking(lambda: self._pilot(candidates))
+
+        return rates.choose(guess, self._draws.own_constant_loss(0), pilot)
+
+    def _pilot(self, candidates: Sequence[float]) -> list[float]:
+        """The first trial's loss after a short run, at as many of the rates as fill a chunk."""
+        numbers = self._numbers
+        batches = math.ceil(self._draws.size / self._draws.training.batch_size)
+        epochs = rates.pilot_epochs(int(numbers.epochs), batches)
+        updates = min(epochs * batches, int(numbers.updates))
+        short = numbers._replace(
+            epochs=np.int32(epochs),
+            updates=np.int32(updates),
+            schedule_epoch=np.float32(updates / self._draws.training.epochs),
+            patience=np.int32(NEVER),
+            strict=np.bool(True),
+        )
+        size = min(
+            self._engine.capacity, len(self._mine)
+        )  # as in training, which shares its program
+        tried = [*candidates, *[candidates[-1]] * size][:size]
+        trials = [(self._first_state, assignment(self._loop, self._draws, 0, r)) for r in tried]
+        (last,) = collections.deque(self._engine.stretches(trials, self._shared, short), maxlen=1)
+        diverged = np.asarray(last.states.outcome.diverged)[:size]
+        return np.where(diverged, np.inf, last.losses).tolist()
+
+    def _attempt(
+        self,
+        rate: float | None,
+        suffix: str,
+        strict: bool,
+        checkpoints: Checkpoints,
+        report: Callable[[Report], object],
+    ) -> Ledger:
+        numbers = self._numbers._replace(strict=np.bool(strict))
+        passes = int(numbers.epochs) + self._loop.extra_passes
+        shapes = shapes_of(self._first_state)
+        ledger = Ledger(self._mine, shapes, passes, checkpoints, suffix, report)
+        assign = functools.partial(assignment, self._loop, self._draws, rate=rate)
+        self._engine.shrinking(
+            lambda: self._engine.train(ledger, self._initial, assign, self._shared, numbers)
+        )
+        if jax.process_count() > 1:
+            checkpoints.flush()  # no signal is handled during the wait for the other hosts
+        return ledger
+
+    def _has_failed(self, ledger: Ledger, choice: rates.Choice) -> bool:
+        """Whether a trial diverged, or learnt nothing where the pilot had learnt much."""
+        if ledger.diverged:
+            return True
+        # Another initialisation may be dead at any rate, and validation may keep the first epoch.
+        if not choice.learnable or self._starts_apart or self._loop.validates:
+            return False
+        return any(
+            outcome.train_loss > STALLED * self._draws.constant_loss
+            and outcome.train_loss > STALLED * self._draws.own_constant_loss(trial) > 0
+            for trial, outcome in ledger.outcomes.items()
+        )
+
+    def _pooled(self, ledger: Ledger) -> Outcome:
+        """Every host's outcomes, with the frozen parameters put back as views."""
+        trials, slots = self._draws.trials, len(self._numbers.record)
+        outcome = hosts.pooled([ledger.outcomes[trial] for trial in self._mine], trials)
+
+        def with_frozen(variables: Variables, *axes: int) -> Variables:
+            views = [np.broadcast_to(a, (*axes, *a.shape)) for a in self._data.frozen]
+            return self._loop.objective.partition.merge(variables, views)
+
+        return outcome._replace(
+            variables=with_frozen(outcome.variables, trials),
+            recorded=with_frozen(outcome.recorded, trials, slots),
+        )
