@@ -26,12 +26,14 @@ def product(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = Non
     return jnp.einsum(spec, a, b, precision=full_precision(a), preferred_element_type=dtype)
 
 
-def relu_layer(inputs: jax.Array, weights: jax.Array) -> jax.Array:
-    """`relu(inputs[example, d] @ weights[d, unit])`."""
+def relu_layer(inputs: jax.Array, weights: jax.Array, first: bool) -> jax.Array:
+    """`relu(inputs[example, d] @ weights[d, unit])`. Unless `first`, inputs are such a layer's."""
     if not tuning.enabled():
         return jax.nn.relu(product("nd,dm->nm", inputs, weights))
     on_tensor_cores = inputs.dtype == jnp.bfloat16 and devices.capability() >= 8
     relu = _relu_with_stored_mask if on_tensor_cores else jax.nn.relu
+    if first:  # a transpose that nothing cancels would make a CPU multiply bfloat16 in float32
+        return relu(product("dm,nd->mn", weights, inputs)).T
     return relu(product("dm,dn->mn", weights, inputs.T)).T
 
 
@@ -56,7 +58,7 @@ _relu_with_stored_mask.defjvps(lambda dz, _, z: jnp.where(lax.optimization_barri
 
 @jax.custom_jvp
 def single_output(inputs: jax.Array, weights: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`relu_layer(inputs, weights) @ kernel[unit]` in float32, `[example]`.
+    """`relu(inputs @ weights) @ kernel[unit]` in float32, `[example]`.
 
     With M the ReLU's mask, this is the sum over d of `inputs * (M @ (weights * kernel).T)`. Both
     gradients thus follow from one product with M, and the hidden layer's own is never formed.

@@ -103,11 +103,18 @@ def _tangent(
     return through_patches + (s * d_weights[..., None, :, :]).sum(-1)
 
 
+def _weighted_sum(s: jax.Array, g: jax.Array) -> jax.Array:
+    """The sum over images of `g * S`. Unless it is flat, XLA first stores a transposed copy."""
+    *leading, images, units, depth = s.shape
+    flat = s.reshape(*leading, images, units * depth) * jnp.repeat(g, depth, axis=-1)
+    return flat.sum(-2).reshape(*leading, units, depth)
+
+
 def _transposed_tangent(g: jax.Array, *arguments: jax.Array) -> list[jax.Array | None]:
     patches, weights, s, d_patches, d_weights = arguments
     g = ad.instantiate_zeros(g)
     by_patches = _backward(patches, weights, g) if ad.is_undefined_primal(d_patches) else None
-    by_weights = (s * g[..., None]).sum(-3) if ad.is_undefined_primal(d_weights) else None
+    by_weights = _weighted_sum(s, g) if ad.is_undefined_primal(d_weights) else None
     return [None, None, None, by_patches, by_weights]
 
 

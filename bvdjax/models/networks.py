@@ -14,7 +14,7 @@ from bvdjax.models.convolution import convolve
 from bvdjax.models.pooling import pooled_convolution
 
 FIRST_FILTERS = 16  # of the CNN
-WIDE = 64  # units, from which `dense.single_output` is the faster way
+WIDE = 16  # units, from which `dense.single_output` is the faster way
 
 
 class Network(nn.Module, kw_only=True):
@@ -121,12 +121,12 @@ class MLP(Network, kw_only=True):
         h = jnp.pad(h, [(0, 0), (0, int(self.input_bias))], constant_values=1)
         for i, width in enumerate(self.inner):
             weights = self.weights(f"inner_{i}", h.shape[1], width, first=i == 0)
-            h = dense.relu_layer(h, weights.astype(self.dtype))
+            h = dense.relu_layer(h, weights.astype(self.dtype), first=i == 0)
         weights = self.weights("units", h.shape[1], self.width, first=not self.inner)
         return h, weights.astype(self.dtype)
 
     def features(self, x: jax.Array) -> jax.Array:
-        return dense.relu_layer(*self._last_hidden_layer(x))
+        return dense.relu_layer(*self._last_hidden_layer(x), first=not self.inner)
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
