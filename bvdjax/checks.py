@@ -94,7 +94,7 @@ def finite(what: str, array: np.ndarray) -> None:
 
 
 def is_one_hot(y: np.ndarray) -> bool:
-    """Whether `y`, of any dtype, is `[example, ..., class]` with a single 1 among 0s in each row."""
+    """Whether `y` is `[example, ..., class]` with a single 1 among 0s in each row."""
     if y.ndim < 2 or y.shape[-1] < 2:
         return False
     return bool(np.isin(y, (0, 1)).all() and (np.count_nonzero(y, axis=-1) == 1).all())

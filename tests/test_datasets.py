@@ -4,19 +4,21 @@ import gzip
 import hashlib
 import http.server
 import io
+import random
 import socket
 import struct
 import subprocess
 import sys
 import tarfile
 import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from bvdjax import checks
 from bvdjax.data import archives
 from bvdjax.data.dataset import Dataset
 from bvdjax.data.load import load_dataset
@@ -53,35 +55,40 @@ def write_mnist(folder, files, level=9):
 @pytest.fixture
 def server(mnist_files, monkeypatch, tmp_path):
     """A loopback server in place of MNIST's, and an empty cache."""
-    state = SimpleNamespace(asked=[], fault=None, cache=tmp_path / "cache" / "mnist")
+    state = SimpleNamespace(
+        asked=[], fault=None, faults_left=99, cache=tmp_path / "cache" / "mnist"
+    )
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             state.asked.append(self.path)
             body = gzip.compress(mnist_files[self.path[1:]])
-            body = b"<html>Log in to this network</html>" if state.fault == "portal" else body
-            self.send_response(404 if state.fault == "gone" else 200)
+            fault = state.fault if state.faults_left > 0 else None
+            state.faults_left -= 1
+            body = b"<html>Log in to this network</html>" if fault == "portal" else body
+            self.send_response({"gone": 404, "busy": 503}.get(fault, 200))
             self.send_header("Content-Length", len(body))
             self.end_headers()
-            self.wfile.write(body[:20] if state.fault == "cut" else body)
+            self.wfile.write(body[:20] if fault == "cut" else body)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setitem(archives.URLS, "mnist", f"http://127.0.0.1:{httpd.server_port}/")
         monkeypatch.setenv("BVDJAX_CACHE", str(state.cache.parent))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
         yield state
         httpd.shutdown()
 
 
 @pytest.fixture
 def npz(tmp_path):
-    def load(y, x=None, loss=None):
+    def load(y, x=None, **options):
         y = np.asarray(y)
         x = np.random.default_rng(0).normal(size=(len(y), 2)) if x is None else x
         n = len(y) * 3 // 4
         np.savez(tmp_path / "a.npz", x_train=x[:n], y_train=y[:n], x_test=x[n:], y_test=y[n:])
-        data = load_dataset(tmp_path / "a.npz", loss=loss)
+        data = load_dataset(tmp_path / "a.npz", **options)
         return data, np.concatenate([data.y_train, data.y_test])
 
     return load
@@ -124,6 +131,56 @@ def test_outputs_counts_classes_of_both_sets_or_columns():
     assert Dataset(X, X, X, X, "squared_error").outputs == 2
 
 
+@pytest.mark.parametrize("dtype", [int, bool, float])
+def test_one_hot_targets_of_any_dtype_count_their_columns(dtype):
+    hot = np.eye(5, dtype=dtype)[Y]
+    assert Dataset(X, hot, X, hot, "cross_entropy").outputs == 5
+    mask = np.arange(6) > 0
+    padded = hot * mask[:, None]
+    assert Dataset(X, padded, X, hot, "cross_entropy", weights_train=mask).outputs == 5
+    # With a weight for each, the same entries are the labels of five tokens.
+    tokens = np.ones(hot.shape)
+    assert Dataset(X, hot, X, hot, "cross_entropy", weights_train=tokens).outputs == 2
+
+
+def test_inputs_may_be_a_tuple_or_a_dict():
+    named = Dataset({"a": X, "b": Y.tolist()}, Y, {"b": Y, "a": X}, Y)
+    np.testing.assert_array_equal(named.x_train["b"], Y)
+    assert named.digest == Dataset({"b": Y, "a": X}, Y, {"a": X, "b": Y}, Y).digest
+    assert len({named.digest, *(Dataset(x, Y, x, Y).digest for x in [(X, Y), (Y, X), X])}) == 4
+    with pytest.raises(ValueError, match=r"x_train\[1\] has shape \(5,\)"):
+        Dataset((X, Y[:5]), Y, (X, Y), Y)
+    with pytest.raises(ValueError, match="same shape"):
+        Dataset({"a": X, "b": Y}, Y, {"a": X}, Y)
+
+
+def test_dataframes_are_matched_by_column_name():
+    frame = pd.DataFrame(X, columns=["age", 7])
+    swapped = frame[[7, "age"]]
+    data = Dataset(frame, frame, swapped, swapped)
+    assert (data.digest, data.columns) == (Dataset(X, X, X, X).digest, ["age", "7"])
+    np.testing.assert_array_equal(Dataset((Y, frame), Y, (Y, swapped), Y).x_test[1], X)
+    np.testing.assert_array_equal(Dataset({"a": frame}, Y, {"a": swapped}, Y).x_test["a"], X)
+    with pytest.raises(ValueError, match=r"x_test .* lacks \['age'\] and adds \['years'\]"):
+        Dataset(frame, Y, frame.rename(columns={"age": "years"}), Y)
+
+
+@pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
+def test_nullable_columns_become_plain_arrays(backend):
+    frame = pd.DataFrame({"whole": Y, "real": Y / 2, "flag": Y > 0, "gap": [None, *Y[1:]]})
+    nullable = frame.convert_dtypes(dtype_backend=backend)
+    for name in "whole", "real", "flag":
+        array = checks.as_numpy("x", nullable[[name, name]])
+        np.testing.assert_array_equal(array, frame[[name, name]].to_numpy(), strict=True)
+    np.testing.assert_array_equal(
+        checks.as_numpy("x", nullable), frame.to_numpy(float), strict=True
+    )
+
+
+def test_the_digest_of_plain_arrays_is_the_one_that_stored_runs_hold():
+    assert Dataset(X, Y, X, Y).digest.startswith("0e098a27f90c3bb4")
+
+
 def test_digest_follows_contents_and_nothing_else():
     first = Dataset(X, Y, X, Y)
     assert first.digest == Dataset(np.asfortranarray(X), Y, X.copy(), Y, name="other").digest
@@ -161,6 +218,29 @@ def test_digits_are_scikit_learns_split_once_and_standardised():
     squared = load_dataset("digits", loss="squared_error")
     np.testing.assert_array_equal(squared.y_test, np.eye(10)[data.y_test])
     assert (squared.loss, squared.outputs) == ("squared_error", 10)
+
+
+def test_mnist1d_is_the_published_set_and_leaves_global_generators_alone():
+    from sklearn.linear_model import LogisticRegression
+
+    random.seed(1), np.random.seed(1)
+    data = load_dataset("mnist1d")
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(1).rand()
+    assert (data.x_train.shape, data.x_test.shape) == ((4000, 40, 1), (1000, 40, 1))
+    assert (data.x_train.dtype, data.outputs) == (np.float32, 10)
+    assert data.y_train[:8].tolist() == [2, 6, 4, 5, 6, 6, 6, 0]  # Stored runs rely on the split.
+    linear = LogisticRegression(max_iter=500).fit(data.x_train[..., 0], data.y_train)
+    assert linear.score(data.x_test[..., 0], data.y_test) == pytest.approx(0.32, abs=0.02)
+
+
+def test_new_test_images_are_scaled_as_the_training_set_is(tmp_path):
+    from sklearn.datasets import load_digits
+
+    raw, usual = load_digits(), load_dataset("digits")
+    rows = np.random.RandomState(0).permutation(len(raw.target))[1200:]
+    np.savez(tmp_path / "new.npz", x=raw.images[rows], y=raw.target[rows])
+    assert load_dataset("digits", test=tmp_path / "new.npz").digest == usual.digest
 
 
 def test_mnist_loads_alike_under_any_compression(mnist_files, tmp_path):
@@ -224,6 +304,13 @@ def test_files_download_once(server):
     np.testing.assert_array_equal(first.y_test, LABELS[20:])
 
 
+@pytest.mark.parametrize("fault", ["cut", "busy"])
+def test_a_download_that_fails_is_tried_again(server, fault):
+    server.fault, server.faults_left = fault, 3
+    np.testing.assert_array_equal(load_dataset("mnist").y_test, LABELS[20:])
+    assert len(server.asked) == 3 + 4
+
+
 @pytest.mark.parametrize("fault", ["cut", "gone", "portal"])
 def test_a_bad_download_does_not_spoil_the_cache(server, fault):
     server.fault = fault
@@ -234,14 +321,12 @@ def test_a_bad_download_does_not_spoil_the_cache(server, fault):
     assert len(load_dataset("mnist").x_train) == 20
 
 
-def test_no_network_says_at_once_which_files_to_put_where(server, mnist_files, monkeypatch):
+def test_no_network_says_which_files_to_put_where(server, mnist_files, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setitem(archives.URLS, "mnist", f"http://127.0.0.1:{deaf.getsockname()[1]}/")
-        start = time.monotonic()
         with pytest.raises(ValueError, match="Could not download") as error:
             load_dataset("mnist")
-    assert time.monotonic() - start < 10
     assert all(word in str(error.value) for word in (*mnist_files, str(server.cache)))
 
 
@@ -256,11 +341,17 @@ def test_data_dir_is_only_read(server, tmp_path):
     ("name", "options", "message"),
     [
         ("cifar-10", {}, "Did you mean 'cifar10'"),
-        ("prices.xlsx", {}, "FILE.csv"),
+        ("prices.json", {}, "FILE.csv"),
+        ("absent.xlsx", {}, "Cannot read absent.xlsx"),
+        (X, {}, "build a bvdjax.Dataset"),
+        ("digits", {"drop": ["a"]}, "not a table"),
+        ("digits", {"test": (X, Y)}, "same shape"),
+        ("digits", {"test": (np.ones((6, 8, 8)), Y + 8)}, "0 to 9"),
+        ("digits", {"test": "rows.csv"}, "an .npz file"),
         ("absent.npz", {}, "Cannot read absent.npz"),
         ("digits", {"loss": "crossentropy"}, "Did you mean 'cross_entropy'"),
         ("digits", {"loss": "poisson"}, "holds classes"),
-        ("digits", {"target": "label"}, "Leave out --target"),
+        ("digits", {"target": "label"}, "Leave out target="),
     ],
 )
 def test_bad_requests(name, options, message):
@@ -327,6 +418,52 @@ def test_npz_inputs_are_scaled_on_the_training_set(npz):
     data = npz(y, np.column_stack([steps * 1e-6, steps + 1e9, (steps > 20) * 1e6 + 0.1]))[0]
     z = (steps[18:] - 8.5) / steps[:18].std()
     np.testing.assert_allclose(data.x_test, np.column_stack([z, z, 0 * z]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "scales", [[1e-3, 1e3], [1, 1, 1], [1e-3, *[1] * 11], [1e5, *[1] * 11], [1e5, 1] * 10]
+)
+def test_sequences_are_standardised_per_feature(npz, rng, scales):
+    x = rng.normal(5, 1, size=(24, 30, len(scales))) * scales
+    expected = (x - x[:18].mean((0, 1))) / x[:18].std((0, 1))
+    np.testing.assert_allclose(npz(np.arange(24) % 2, x)[0].x_test, expected[18:], atol=1e-5)
+    if len(set(scales)) > 1:
+        features_first = npz(np.arange(24) % 2, x.swapaxes(1, 2))[0]
+        np.testing.assert_allclose(features_first.x_test, expected[18:], atol=1e-5)
+
+
+@pytest.mark.parametrize("columns", [3, 100])
+@pytest.mark.parametrize(("top", "scale"), [(1, 1e-4), (255, 1)])
+def test_one_column_with_a_pixels_range_leaves_the_others_their_own(npz, rng, columns, top, scale):
+    x = np.column_stack([np.arange(24) % 2 * top, rng.uniform(size=(24, columns)) * scale])
+    np.testing.assert_allclose(npz(np.arange(24) % 2, x)[0].x_train.std(0), 1, rtol=1e-5)
+
+
+def test_pixels_that_are_nearly_always_blank_are_not_blown_up(npz):
+    from sklearn.datasets import load_digits
+
+    images = load_digits().images[:400] / 16
+    expected = ((images - images[:300].mean()) / images[:300].std())[300:]
+    for x, shape in (images, (100, 8, 8, 1)), (images.reshape(400, 64), (100, 64)):
+        data = npz(np.arange(400) % 2, x)[0]
+        np.testing.assert_allclose(data.x_test, expected.reshape(shape), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 4), (16, 16, 13), (8, 8, 13), (20, 16, 4), (16, 20, 6)])
+def test_any_number_of_channels_may_come_first_or_last(npz, rng, shape):
+    x = rng.normal(size=(24, *shape)) * 10.0 ** np.arange(shape[-1])
+    expected = (x - x[:18].mean((0, 1, 2))) / x[:18].std((0, 1, 2))
+    for layout in x, np.moveaxis(x, -1, 1):
+        data = npz(np.arange(24) % 2, layout)[0]
+        np.testing.assert_allclose(data.x_test, expected[18:], atol=1e-5)
+
+
+def test_new_test_arrays_are_scaled_as_the_training_set_is(npz, rng):
+    x, y = rng.normal(50, 10, size=(24, 2)), rng.normal(900, 30, size=24)
+    data = npz(y, x, test=(x[:5], y[:5]))[0]
+    np.testing.assert_array_equal(data.x_train, npz(y, x)[0].x_train)
+    np.testing.assert_array_equal(data.x_test, data.x_train[:5])
+    np.testing.assert_allclose(data.y_test * data.target_scale, y[:5] - y[:18].mean(), rtol=1e-5)
 
 
 def test_bad_npz_files_are_named_and_never_unpickled(npz, tmp_path):

@@ -1,1 +1,1 @@
-"""The paper's datasets, users' files, and the rows and labels that each trial gets."""
+"""Built-in datasets, and users' tables and arrays, split and scaled for training."""

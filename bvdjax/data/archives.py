@@ -8,8 +8,6 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from bvdjax.files import atomic
-
 URLS = {
     "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist/",
     "fashion_mnist": "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -55,7 +53,7 @@ def read(name: str, data_dir: Path | None) -> list[bytes]:
     missing = [file for file in MD5S[name] if not (folder / file).is_file()]
     remedy = f"Put {', '.join(missing)} from {URLS[name]} in {folder}"
     if missing and data_dir:
-        raise ValueError(f"{name} is not in {data_dir}. {remedy}, or omit data_dir to download.")
+        raise ValueError(f"{name} is not in {data_dir}. {remedy}, or leave out data_dir=.")
     parts = []
     for file in MD5S[name]:
         try:
@@ -75,12 +73,12 @@ def _cache() -> Path:
 
 
 def _download(name: str, path: Path) -> None:
+    """Fetch a file whole or not at all, trying again after 1, 2 and 3 seconds."""
     import pooch
 
-    fetch = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=(3, 30))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as file:
-        fetch(URLS[name] + path.name, file, None)
+    files = pooch.create(path.parent, URLS[name], registry={path.name: None}, retry_if_failed=3)
+    fetch = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=(5, 30))
+    files.fetch(path.name, downloader=fetch)
 
 
 def _contents(name: str, path: Path, downloaded: bool) -> list[bytes]:
@@ -102,7 +100,10 @@ def _contents(name: str, path: Path, downloaded: bool) -> list[bytes]:
 def _unpack(path: Path) -> list[bytes]:
     if path.name.endswith(".tar.gz"):
         with tarfile.open(path, "r:gz") as tar:
-            files = ((Path(m.name).name, tar.extractfile(m)) for m in tar)
-            batches = {n: f.read() for n, f in files if f and n.endswith(".bin") and n[0] != "."}
+            batches = {}
+            for member in tar:
+                name, file = Path(member.name).name, tar.extractfile(member)
+                if file and name.endswith(".bin") and not name.startswith("."):
+                    batches[name] = file.read()
         return [batches[batch] for batch in sorted(batches)]
     return [gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()]

@@ -1,66 +1,121 @@
-"""From a file's raw arrays to a `Dataset` that a default recipe can train on."""
+"""From raw arrays, such as an NPZ file's, to a `Dataset` that a default recipe can train on."""
 
 import zipfile
 import zlib
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bvdjax.data import prepare, targets
 from bvdjax.data.dataset import Dataset
+from bvdjax.data.prepare import Pair
 
-_KEYS = ("x_train", "y_train", "x_test", "y_test")
+if TYPE_CHECKING:
+    from bvdjax.estimators.losses import Loss
+
+_SMALLEST_IMAGE = 8  # pixels a side
 
 
-def from_npz(path: Path, loss: str | None) -> Dataset:
-    remedy = f"Write it again with numpy.savez, holding {', '.join(_KEYS)} as numbers or strings."
+def read_npz(path: Path, *wanted: Sequence[str]) -> list[np.ndarray]:
+    """The arrays under the first of the `wanted` lists of names that the file holds in full."""
+    remedy = f"Write it with numpy.savez, holding {', '.join(wanted[0])} as numbers or strings."
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as npz:
             keys = {key.lower(): key for key in npz}
-            arrays = [npz[keys[key]] for key in _KEYS]
+            names = next((names for names in wanted if set(names) <= set(keys)), wanted[0])
+            return [npz[keys[name]] for name in names]
     except KeyError as error:
         raise ValueError(f"{path} has no {error} among {list(keys.values())}. {remedy}") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is truncated or not plain arrays ({error}). {remedy}") from None
-    return from_arrays(arrays, path.stem, path.name, loss)
 
 
-def from_arrays(arrays: list[np.ndarray], name: str, source: str, loss: str | None) -> Dataset:
-    """Scale the inputs and encode the targets. `arrays` is x_train, y_train, x_test, y_test."""
-    ys = [y[:, 0] if y.shape[1:] == (1,) else y for y in arrays[1::2]]
-    text = all(y.dtype.kind in "SU" for y in ys)
-    ys = [np.strings.decode(y, "utf-8") if text and y.dtype.kind == "S" else y for y in ys]
-    checkable = [np.zeros(y.shape) if text else y for y in ys]
-    raw = Dataset(arrays[0], checkable[0], arrays[2], checkable[1], name=name, source=source)
-    if ys[0].ndim > 2 or raw.x_train.ndim > 4:
-        raise ValueError(
-            f"{source} has inputs {raw.x_train.shape} and targets {ys[0].shape}, but may have at "
-            "most four axes and two. For other shapes, build a bvdjax.Dataset in Python."
-        )
-    (y_train, y_test), loss, notes = targets.encode("y", ys[0], ys[1], loss)
-    (x_train, x_test), note = _scale(raw.x_train, raw.x_test)
-    return replace(
-        raw,
-        x_train=x_train,
-        y_train=y_train,
-        x_test=x_test,
-        y_test=y_test,
-        loss=loss,
-        notes=(*notes, f"x: {note}"),
+def from_arrays(train: Pair, test: Pair, new_test: Pair | None, loss: "Loss | None") -> Dataset:
+    """Scale the inputs and encode the targets of `(x, y)` pairs.
+
+    `new_test` takes the place of `test` once that has had its say in which classes there are.
+    """
+    (x_train, y_train), (_, y_held_out) = _checked(train, test)
+    encoding = targets.choose("y", y_train, y_held_out, loss)
+    _, (x_test, y_test) = _checked(train, new_test or test)
+    (x_train, x_test), note = _scale(x_train, x_test)
+    return Dataset(
+        x_train,
+        encoding.apply(y_train),
+        x_test,
+        encoding.apply(y_test),
+        encoding.loss,
+        notes=(*encoding.notes, f"x: {note}"),
+        target_scale=encoding.scale,
     )
 
 
-def _scale(train: np.ndarray, test: np.ndarray) -> tuple[prepare.Pair, str]:
-    if train.ndim > 2:
-        a, b = (x[..., None] if x.ndim == 3 else x for x in (train, test))
-        if a.shape[1] in (1, 3) and a.shape[3] > 4 and train.ndim == 4:
-            a, b = (np.moveaxis(x, 1, -1) for x in (a, b))
-        note = f"images of (height, width, channels) = {a.shape[1:]}, standardised per channel"
-        return prepare.standardise(a, b), note
-    a, b = (x.reshape(len(x), -1) for x in (train, test))
-    # Scaling pixels one by one would blow up those that are nearly always blank.
-    if a.min() == 0 and a.max() in (1, 255):
-        a, b = prepare.standardise(a[..., None], b[..., None])
-        return (a[..., 0], b[..., 0]), "columns that share one range, standardised together"
-    return prepare.standardise(a, b), "each column standardised"
+def _checked(train: Pair, test: Pair) -> tuple[Pair, Pair]:
+    """Both pairs, with a lone column of targets flattened and bytes decoded."""
+    ys = [y[:, 0] if y.shape[1:] == (1,) else y for _, y in (train, test)]
+    ys = [np.strings.decode(y, "utf-8") if y.dtype.kind == "S" else y for y in ys]
+    # A Dataset checks shapes and finiteness, but takes only numbers.
+    numeric = [np.zeros(y.shape) for y in ys] if all(y.dtype.kind == "U" for y in ys) else ys
+    Dataset(train[0], numeric[0], test[0], numeric[1])
+    if ys[0].ndim > 2 or train[0].ndim > 4:
+        raise ValueError(
+            f"The inputs have shape {train[0].shape} and the targets {ys[0].shape}, but may have "
+            "at most four axes and two. For other shapes, build a bvdjax.Dataset in Python."
+        )
+    return (train[0], ys[0]), (test[0], ys[1])
+
+
+def _scale(train: np.ndarray, test: np.ndarray) -> tuple[Pair, str]:
+    """Standardise pixels together, and features that have units of their own apart."""
+    if train.ndim <= 2:
+        train, test = (x.reshape(len(x), -1) for x in (train, test))
+        # Scaling pixels one by one would blow up those that are nearly always blank.
+        if train.min() == 0 and train.max() in (1, 255) and _share_one_range(train):
+            train, test = prepare.standardise(train[..., None], test[..., None])
+            together = "columns that share one range, standardised together"
+            return (train[..., 0], test[..., 0]), together
+        return prepare.standardise(train, test), "each column standardised"
+
+    if train.ndim == 3 and _are_grey_images(train):
+        train, test = train[..., None], test[..., None]
+    elif _channels_lead(train):
+        train, test = np.moveaxis(train, 1, -1), np.moveaxis(test, 1, -1)
+    if train.ndim == 3:
+        note = f"sequences of (time, features) = {train.shape[1:]}, standardised per feature"
+    else:
+        note = f"images of (height, width, channels) = {train.shape[1:]}, standardised per channel"
+    return prepare.standardise(train, test), note
+
+
+def _share_one_range(x: np.ndarray) -> bool:
+    """Whether the entries of the last axis cover much the same values, as pixels do."""
+    columns = x.reshape(-1, x.shape[-1])
+    lows, highs = columns.min(0).astype(float), columns.max(0).astype(float)
+    spans, whole_span = highs - lows, highs.max() - lows.min()
+    if x[0].size < _SMALLEST_IMAGE**2:
+        return bool(((spans >= whole_span / 2) | (spans == 0)).all())
+    # A pixel near the border may hardly ever leave the background, which is black or white.
+    faint = columns[:, (spans < whole_span / 10) & (spans > 0)]
+    background = ((faint == lows.min()) | (faint == highs.max())).mean(0) > 0.5
+    return bool(background.all() and np.median(spans) >= whole_span / 4)
+
+
+def _are_grey_images(x: np.ndarray) -> bool:
+    """Whether `[example, a, b]` is images, and not sequences of features."""
+    _, height, width = x.shape
+    if height == width >= 2 * _SMALLEST_IMAGE:
+        return True
+    wide = width >= _SMALLEST_IMAGE or width == height
+    return wide and _share_one_range(x) and _share_one_range(x.swapaxes(1, 2))
+
+
+def _channels_lead(x: np.ndarray) -> bool:
+    """Whether images' channels, or sequences' features, are on axis 1 and not on the last."""
+    first, last = x.shape[1], x.shape[-1]
+    if x.ndim == 3:
+        return first < last and _share_one_range(x) and not _share_one_range(x.swapaxes(1, 2))
+    # Two axes of one length are a square's sides. Otherwise the shorter end is the channels.
+    middle = x.shape[2]
+    return last > 4 and (first in (1, 3) or (first != middle and (middle == last or first < last)))

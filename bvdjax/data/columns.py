@@ -1,132 +1,258 @@
-"""Reading one column of a spreadsheet's text as numbers or as categories."""
+"""Deciding whether a column of cells holds numbers, dates or categories."""
 
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NoReturn
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from bvdjax.data.targets import FEW
 
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 _MOST_CATEGORIES = 1000
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 
+# What stands for a missing number or date, though among other text it would be a category.
+_FILLER = re.compile(r"none|nil|missing|unknown|n\.[ad]\.?|[-\u2013\u2014.*]+|#\S+[!?]", re.I)
 _SPELLING = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
-_UNIT = re.compile(r"[$€£¥₹%]|(?<=[\d ])°?[^\W\d]+$")
+_NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # as accountants write it: (5) or 5-
+_UNIT = re.compile(r"[$€£¥₹%]|^(USD|EUR|GBP|CHF)|(?<=[\d ])°?[^\W\d]+(/[^\W\d]+)?$")
 _NUMBER = r"[-+]?(?:(?:[1-9]\d?\d?(?:[{1} ']\d\d\d)+|\d+)(?:[{0}]\d*)?|[{0}]\d+)(?:[eE][-+]?\d+)?"
-_IS_NUMBER = {".": re.compile(_NUMBER.format(*".,")), ",": re.compile(_NUMBER.format(*",."))}
-_ISO_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:[ T][-+\d:.Z]+)?")
-_DATE = re.compile(r"^\d{1,4}[-/. ](\d\d?|[^\W\d]+)[-/. ]\d{2,4}\b|\d:\d\d|\d, \d{4}$")
-_AMOUNT = re.compile(r"^\W*\d|\d[.,]\d|[$€£¥₹%]|^[A-Z]{3} \d")
+_NUMBER_WITH = {".": re.compile(_NUMBER.format(*".,")), ",": re.compile(_NUMBER.format(*",."))}
+_DATE = re.compile(
+    r"^\d{1,4}(st|nd|rd|th)?[-/. ](\d\d?|[^\W\d]+,?)[-/. ]\d{1,4}(\b|T)"  # 8 Aug 2021, 2021-08-08
+    r"|[a-z.] \d\d?(st|nd|rd|th)?,? \d{4}$|\d:\d\d"  # Aug 8, 2021, or a time
+)
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[-/. ](\d\d?)[-/. ](.+)")
+_ID = re.compile(
+    r"(?i:column 1|unnamed: 0|index|instant|obs|row(.?names?|.?number)?|#|(.*[ _.])?(id|no\.?))"
+    r"|.*[a-z]I[Dd]"
+)
+_YEARS = range(1500, 2101)
 
 
-@dataclass
-class Column:
-    """A header, its cells without outer spaces, and the line of the file that each is on."""
+class UnclearColumn(ValueError):
+    """A column that cannot be read without a guess."""
 
-    name: str
-    cells: list[str]
-    lines: list[int]
+    def __init__(self, cells: pd.Series, cell: object, problem: str) -> None:
+        place = cells.index.name.format(cells.index[cells == cell][0])  # such as "line {}"
+        super().__init__(f"Column {cells.name!r} has {str(cell)[:40]!r} on {place}, {problem}")
 
-    @cached_property
-    def filled(self) -> np.ndarray:
-        return np.array([cell.lower() not in _MISSING for cell in self.cells], bool)
 
-    @cached_property
-    def values(self) -> list[str]:
-        return [cell for cell, filled in zip(self.cells, self.filled) if filled]
+@dataclass(frozen=True)
+class Quantity:
+    """A column of numbers or dates.
 
-    @cached_property
-    def marks(self) -> set[str]:
-        """The decimal marks under which every value is a number."""
-        return {
-            mark for mark, number in _IS_NUMBER.items() if all(map(number.fullmatch, self._bare))
-        }
+    Attributes:
+        kind: What it holds, for messages.
+        parse: From texts to floats, with NaN for any that is not of this kind.
+        to_scale: False if the numbers may all be 1,000 times too small.
+    """
 
-    @cached_property
-    def _bare(self) -> list[str]:
-        """The values less their usual unit. Where there is one, a value without it becomes ""."""
-        text = "\n".join(self.values).translate(_SPELLING)
-        cells = re.sub(r"(?m)^\((.+)\)$", r"-\1", text).split("\n")  # Accountants' negatives.
-        units = Counter(unit and unit[0] for unit in map(_UNIT.search, cells[:100]))
-        if unit := units.most_common(1)[0][0]:
-            return [cell.replace(unit, "", 1).strip() if unit in cell else "" for cell in cells]
-        return cells
+    kind: str
+    parse: Callable[[list[str]], np.ndarray]
+    to_scale: bool = True
 
-    def read(self, usual_mark: str | None, scaled: bool = True) -> tuple[np.ndarray, str]:
-        """Numbers with NaN for blanks, or else text with "" for blanks; and which it is.
-
-        `usual_mark` settles whether 1,234 is a thousand or one. That makes no difference to a
-        column in which every value looks so, if it is then `scaled`.
-        """
-        if self.marks:
-            numbers, kind = self._numbers(usual_mark, scaled), "numbers"
-        elif all(map(_ISO_DATE.fullmatch, self.values)):
-            numbers, kind = self._days(), "dates"
+    def read(self, cells: pd.Series) -> np.ndarray:
+        """Floats, with NaN for blanks."""
+        if cells.dtype == float:
+            values, flaws = cells.to_numpy(), np.zeros(len(cells), bool)
         else:
-            self._check_categories()
-            return np.where(self.filled, self.cells, ""), "categories"
-        column = np.full(len(self.cells), np.nan)
-        column[self.filled] = numbers
-        return column, kind
+            texts = list(_tally(cells))
+            values = cells.map(dict(zip(texts, self.parse(texts)))).to_numpy(float)
+            flaws = np.isnan(values) & cells.isin(texts).to_numpy()
+        flaws = flaws | (abs(values) > np.finfo(np.float32).max)
+        if flaws.any():
+            raise UnclearColumn(cells, cells[flaws].iloc[0], f"among {self.kind}.")
+        return values
 
-    def refuse(self, cell: str, problem: str) -> NoReturn:
-        line = self.lines[self.cells.index(cell)]
-        raise ValueError(f"Column {self.name!r} has {cell[:40]!r} on line {line}, {problem}")
 
-    def _numbers(self, usual_mark: str | None, scaled: bool) -> np.ndarray:
-        text = "\n".join(self._bare)
-        marks = self.marks & {usual_mark} or self.marks
-        if len(marks) > 1 and (used := {mark for mark in marks if mark in text}):
-            marks = used
-            if not (scaled and text.count(min(used)) == len(self.values) and len(used) == 1):
-                self.refuse(
-                    next(cell for cell in self.values if min(used) in cell),
-                    "whose mark may be a decimal mark or a thousands separator. "
-                    "Save the column without separators, or with a fourth decimal.",
-                )
-        mark = max(marks)
-        text = text.translate(str.maketrans(mark, ".", " '.,".replace(mark, "")))
-        numbers = np.array(text.split(), np.float64)
-        if (huge := abs(numbers) > np.finfo(np.float32).max).any():
-            self.refuse(self.values[huge.argmax()], "which overflows. Correct or empty the cell.")
-        return numbers
+def tidy(text: str) -> str:
+    """Text in one Unicode form, with single spaces and none around it."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
-    def _days(self) -> np.ndarray:
-        import pandas as pd
 
-        dates = pd.to_datetime(self.values, format="ISO8601", errors="coerce", utc=True)
-        if dates.hasnans:
-            self.refuse(self.values[dates.isna().argmax()], "which is no date. Correct the cell.")
-        return np.asarray((dates - dates.min()) / pd.Timedelta(days=1))
+def as_text(cells: pd.Series) -> pd.Series:
+    """Cells of any type as text, as a file would have them: "2" for 2.0, and "" for a gap."""
+    texts = [str(c).removesuffix(".0") if isinstance(c, float) else tidy(str(c)) for c in cells]
+    return pd.Series(texts, cells.index, object, cells.name).mask(cells.isna(), "")
 
-    def _check_categories(self) -> None:
-        """Refuse text that is really dates, numbers with a flaw, IDs or misspelt categories."""
-        bare = dict(zip(self.values, self._bare))
-        half = len(bare) / 2
-        if sum(bool(_DATE.search(cell)) for cell in bare) > half:
-            cell = next(cell for cell in bare if not _ISO_DATE.fullmatch(cell))
-            self.refuse(cell, "among dates or times. Write them all as YYYY-MM-DD or as numbers.")
-        odd = min(
-            ([c for c in bare if not n.fullmatch(bare[c])] for n in _IS_NUMBER.values()), key=len
-        )
-        numbers = len(bare) - len(odd) >= max(2, half)
-        if not numbers and len(bare) > min(_MOST_CATEGORIES, max(FEW, len(self.values) // 2)):
-            self.refuse(
-                self.values[0],
-                f"one of {len(bare)} different texts, like an ID or free text. Delete the column, "
-                "or turn it into a few categories or plain numbers.",
-            )
-        if numbers or (len(bare) > 10 and sum(bool(_AMOUNT.search(cell)) for cell in bare) > half):
-            self.refuse(
-                odd[0],
-                "among numbers. Write them all alike, with one unit, and leave missing ones empty. "
-                "If they are categories, start each with a letter.",
-            )
-        spellings: dict[str, str] = {}
-        for cell in bare:
-            other = spellings.setdefault(re.sub(r"[ _]|\.$", "", cell.casefold()), cell)
-            if other != cell and len(cell) > 1:
-                self.refuse(cell, f"and {other!r} elsewhere. Spell them alike, or further apart.")
+
+def is_gap(text: str) -> bool:
+    """Whether `text`, among numbers or dates, stands for a missing one."""
+    return text.lower() in _BLANKS or bool(_FILLER.fullmatch(text))
+
+
+def is_id(name: str) -> bool:
+    """Whether a header is one that IDs and row numbers usually have."""
+    return bool(_ID.fullmatch(name))
+
+
+def is_amount(text: str) -> bool:
+    """Whether `text` is a number, with any unit and either decimal mark."""
+    number, _ = _split_unit(text)
+    return any(pattern.fullmatch(number) for pattern in _NUMBER_WITH.values())
+
+
+def decimal_marks(cells: pd.Series) -> set[str]:
+    """The decimal marks under which every cell is blank or a number in one and the same unit."""
+    if cells.dtype == float:
+        return set(_NUMBER_WITH)
+    amounts = list(map(_split_unit, _tally(cells)))
+    lone_number = len(amounts) < 2 and any(map(_FILLER.fullmatch, set(cells)))  # such as 0 and None
+    if lone_number or len({unit for _, unit in amounts}) > 1:
+        return set()
+    numbers = [number for number, _ in amounts]
+    return {mark for mark, number in _NUMBER_WITH.items() if all(map(number.fullmatch, numbers))}
+
+
+def quantity(cells: pd.Series, marks: set[str], is_target: bool, scaled: bool) -> Quantity | None:
+    """How to read a column as numbers or dates, or None if it is text.
+
+    Args:
+        cells: The column.
+        marks: The decimal marks that suit all of it, narrowed by the rest of its table.
+        is_target: Whether it is predicted, so that a stray word must not make it classes.
+        scaled: Whether it will be standardised.
+    """
+    tally = Counter[str]() if cells.dtype == float else _tally(cells)
+    texts = list(tally)
+    if not marks:
+        if dates := _dates(cells, tally):
+            return dates
+        if not _are_flawed_numbers(tally, is_target):
+            return None
+        # Reading them in the commonest way will point at the flaw.
+        marks = {min(".,", key=lambda mark: np.isnan(_numbers(texts, None, mark)).sum())}
+
+    units = Counter(_split_unit(text)[1] for text in texts[:100])
+    parse = partial(_numbers, unit=max(units, key=units.__getitem__, default=""))
+    marked = [text for text in texts if "." in text or "," in text]
+    if len(marks) == 1 or not marked:
+        return Quantity("numbers", partial(parse, mark=max(marks)))
+    # If every cell looks like 1,234, the two readings differ by a factor that standardising undoes.
+    for mark in marks:
+        if scaled and all(text.count(mark) == 1 for text in texts):
+            return Quantity("numbers", partial(parse, mark=mark), to_scale=False)
+    raise UnclearColumn(cells, marked[0], "whose mark may be a decimal or a thousands separator.")
+
+
+def categories(cells: pd.Series, is_target: bool, as_written: bool) -> Callable[[str], str]:
+    """A function from a text to its category, spelt as is commonest in `cells`; "" for a blank."""
+    blanks = _BLANKS
+    if is_target:
+        blanks = {""} if as_written else _BLANKS - _classes_that_look_blank(cells)
+
+    def key(text: str) -> str:
+        # Case matters in short codes: A and a are alleles, and Co is not CO.
+        is_code = len(text) <= 2 and text.lower() != "no"
+        return text if as_written or is_code else re.sub(r"[ _]|\.$", "", text.casefold())
+
+    spellings = {key(text): text for text, _ in reversed(Counter(cells).most_common())}
+    return lambda text: "" if text.lower() in blanks else spellings.get(key(text), text)
+
+
+def is_free_text(cells: pd.Series) -> bool:
+    """Whether text repeats too seldom to be categories, as names, IDs and comments do."""
+    texts = [text for text in cells if text.lower() not in _BLANKS]
+    distinct = len(set(texts))
+    return distinct == len(cells) or distinct > min(_MOST_CATEGORIES, max(FEW, len(texts) // 2))
+
+
+def is_row_number(values: np.ndarray, named_as_id: bool) -> bool:
+    """Whether numbers, with NaN for blanks, tell the rows apart and measure nothing."""
+    numbers = values[~np.isnan(values)]
+    distinct = len(np.unique(numbers))
+    if (numbers % 1).any() or distinct < max(2, 0.9 * len(values)):
+        return False
+    if named_as_id or distinct < len(numbers):
+        return named_as_id
+    # A counter stays dense when the rows are shuffled, and in order when some are deleted.
+    low, high, steps = int(numbers.min()), int(numbers.max()), np.diff(numbers)
+    dense = high - low < 1.1 * distinct
+    in_order = (steps > 0).all() and np.median(steps) < 2
+    if 0 <= low <= max(1, high / 20):
+        return bool(dense or in_order)
+    # A short run of heights or ages, or any run of years, is a measurement.
+    return dense and distinct >= 100 and not (low in _YEARS and high in _YEARS)
+
+
+def _tally(cells: pd.Series) -> Counter[str]:
+    """How often each text occurs that is not a gap."""
+    return Counter({text: n for text, n in Counter(cells.tolist()).items() if not is_gap(text)})
+
+
+def _are_flawed_numbers(tally: Counter[str], is_target: bool) -> bool:
+    """Whether texts are numbers with slips among them, and not categories such as 2, 3, 4, 5+."""
+    words = [text for text in tally if not is_amount(text)]
+    if len(tally) > min(FEW, tally.total() / 2):
+        # Tickets and serial numbers mix digits and letters too, but have no decimals.
+        decimals = [text for text in tally if re.fullmatch(r"-?\d+[.,]\d+", text)]
+        few_words = len(tally) > 2 and len(words) <= max(1, len(tally) / 10)
+        return few_words or len(decimals) > len(tally) / 2
+    return is_target and len(tally) > 2 and sum(tally[word] for word in words) == 1
+
+
+def _classes_that_look_blank(cells: pd.Series) -> set[str]:
+    """Those of "na", "nan" and "null" that name a class of this target, and do not mark a gap."""
+    counts = cells.value_counts()
+    plain = [text for text in counts.index if text.lower() not in _BLANKS]
+    classes = set()
+    for text in sorted({"Na", "Nan", "Null", "na", "null", "NA", "NULL"} & set(counts.index)):
+        common = counts[text] >= counts[plain].mean() / 2
+        if common and text.isupper() and not all(label.isupper() for label in plain):
+            raise UnclearColumn(cells, text, "which may be a class or a gap.")
+        if common or text.istitle():  # Programs write a gap in one case throughout.
+            classes.add(text.lower())
+    return classes
+
+
+def _split_unit(text: str) -> tuple[str, str]:
+    text = _NEGATIVE.sub(r"-\1\2", text.translate(_SPELLING))
+    unit = _UNIT.search(text)
+    return (text.replace(unit[0], "", 1).strip(), unit[0]) if unit else (text, "")
+
+
+def _numbers(texts: list[str], unit: str | None, mark: str) -> np.ndarray:
+    plain = str.maketrans(mark, ".", " '.,".replace(mark, ""))
+    values = np.full(len(texts), np.nan)
+    for i, (number, its_unit) in enumerate(map(_split_unit, texts)):
+        if unit in (None, its_unit) and _NUMBER_WITH[mark].fullmatch(number):
+            values[i] = float(number.translate(plain))
+    return values
+
+
+def _dates(cells: pd.Series, tally: Counter[str]) -> Quantity | None:
+    """How to read a column in which nine cells of ten are dates or times."""
+    texts = [text for text in tally if _DATE.search(text)]
+    if sum(tally[text] for text in texts) <= 0.9 * tally.total():
+        return None
+    in_digits = [match for text in texts if (match := _DAY_AND_MONTH.match(text))]
+    day_first = any(int(match[1]) > 12 for match in in_digits)
+    month_first = any(int(match[2]) > 12 for match in in_digits)
+
+    def moments(texts: list[str]) -> pd.DatetimeIndex:
+        ordered = [_month_first(text, day_first) if _DATE.search(text) else "" for text in texts]
+        return pd.to_datetime(ordered, format="mixed", errors="coerce", utc=True)
+
+    dates = moments(texts)
+    if dates.isna().mean() > 0.5:  # phone numbers, versions or scores
+        return None
+    swappable = [match[0] for match in in_digits if int(match[1]) != int(match[2])]
+    if swappable and day_first == month_first:
+        raise UnclearColumn(cells, swappable[0], "where the day or the month may come first.")
+    return Quantity(
+        f"dates from {dates.min():%Y-%m-%d} to {dates.max():%Y-%m-%d}",
+        lambda texts: np.asarray((moments(texts) - dates.min()) / pd.Timedelta(days=1)),
+    )
+
+
+def _month_first(text: str, day_first: bool) -> str:
+    """A date in the order that pandas expects, or "" if its month would be past 12."""
+    if not (match := _DAY_AND_MONTH.match(text)):
+        return text
+    month, day = (match[2], match[1]) if day_first else (match[1], match[2])
+    return f"{month}/{day}/{match[3]}" if int(month) <= 12 else ""

@@ -109,10 +109,12 @@ class Dataset:
         Under cross-entropy, a last axis that is one-hot or holds floats runs over the classes.
         Any other whole numbers are labels from 0.
         """
+        from bvdjax.estimators.losses import LOSSES, get_loss  # imports JAX
+
         y = self.y_train
         splits = (y, self.weights_train), (self.y_test, self.weights_test)
         example_axes = max(1 if weights is None else weights.ndim for _, weights in splits)
-        if self.loss != "cross_entropy":
+        if not (self.loss in LOSSES and get_loss(self.loss).takes_labels):
             return math.prod(y.shape[example_axes:])
         targets = [part if weights is None else part[weights > 0] for part, weights in splits]
         has_class_axis = y.ndim > example_axes and y.shape[-1] > 1

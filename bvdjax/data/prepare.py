@@ -26,8 +26,10 @@ def standardise(train: np.ndarray, test: np.ndarray) -> Pair:
     columns = columns.astype(np.float64)
     mean, spread = np.nanmean(columns, 0), np.nanstd(columns, 0)
     spread[np.nanmin(columns, 0) == np.nanmax(columns, 0)] = np.inf  # A constant becomes 0.
-    a, b = (np.nan_to_num((x - mean) / spread).astype(np.float32, order="C") for x in (train, test))
-    return a, b
+    train, test = (
+        np.nan_to_num((x - mean) / spread).astype(np.float32, order="C") for x in (train, test)
+    )
+    return train, test
 
 
 def _standardise_bytes(columns: np.ndarray, train: np.ndarray, test: np.ndarray) -> Pair:
@@ -37,8 +39,8 @@ def _standardise_bytes(columns: np.ndarray, train: np.ndarray, test: np.ndarray)
     mean = (shares * levels).sum(1)
     spread = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
     spread[spread == 0] = np.inf
-    a, b = (x.astype(np.float32, order="C") for x in (train, test))
-    for x in a, b:
+    train, test = (x.astype(np.float32, order="C") for x in (train, test))
+    for x in train, test:
         x -= mean.astype(np.float32)
         x /= spread.astype(np.float32)
-    return a, b
+    return train, test

@@ -1,147 +1,206 @@
-"""From a CSV file to a `Dataset`, prepared as the paper prepares California Housing."""
+"""From a table to a `Dataset`, prepared as the paper prepares California Housing."""
 
-import csv
-import io
 import re
-import unicodedata
-from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from bvdjax import checks
-from bvdjax.data import prepare, targets
-from bvdjax.data.columns import Column
+from bvdjax.data import columns, prepare, targets
+from bvdjax.data.columns import UnclearColumn, as_text
 from bvdjax.data.dataset import Dataset
+from bvdjax.data.sheets import Sheet, name_key
 
-_HEAD = 100  # The delimiter and the header are sought in this many rows.
-_ID = re.compile(r"(?i:column 1|unnamed: 0|index|row|#|(.*[ _.])?id)|.*[a-z]I[Dd]")
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+if TYPE_CHECKING:
+    from bvdjax.estimators.losses import Loss
 
 
-def from_csv(text: str, name: str, source: str, target: str | None, loss: str | None) -> Dataset:
+@dataclass(frozen=True)
+class _Column:
+    """A column once read: floats with NaN for blanks, or text with "" for them.
+
+    `values` are those of the table, and `test_values` those of a separate test table or, if there
+    is none, the same again. `quantity` is None for categories.
+    """
+
+    values: np.ndarray
+    test_values: np.ndarray
+    quantity: columns.Quantity | None
+
+
+def from_sheet(
+    sheet: Sheet,
+    test_sheet: Sheet | None,
+    target: str | None,
+    drop: Sequence[str],
+    categorical: Sequence[str],
+    loss: "Loss | None",
+) -> Dataset:
     """Split the rows 0.6 / 0.1 / 0.3, standardise the numbers and make the categories one-hot."""
-    delimiter = max("\t;|,", key=lambda delimiter: _evenness(text, delimiter))
-    goal, inputs, notes = _columns(text, delimiter, target)
+    names = list(sheet.cells.columns)
+    if target is None:
+        hint = "" if sheet.has_header else " The file seems to have no header."
+        raise ValueError(f"Name the column to predict with target=: {', '.join(names)}.{hint}")
+    target_at = _position(sheet, target)
+    dropped = {_position(sheet, name) for name in drop}
+    if target_at in dropped:
+        raise ValueError(f"{target!r} is the target. Leave it out of drop=.")
+    as_written = {_position(sheet, name) for name in categorical} | set(sheet.categorical)
+    outcomes = _read_columns(sheet, test_sheet, target_at, dropped, as_written, loss)
+    read = {at: column for at, column in outcomes.items() if isinstance(column, _Column)}
+    left_out = {at: why for at, why in outcomes.items() if isinstance(why, str)}
 
-    # 1.234 is read as the other columns' numbers are, and in a plain CSV file as a decimal.
-    proven = {min(c.marks) for c in (goal, *inputs) if len(c.marks) == 1}
-    dotted = delimiter != ";" and not any(
-        "," in "".join(c.values) for c in (goal, *inputs) if c.marks
-    )
-    mark = min(proven) if len(proven) == 1 else "." if dotted else None
-
-    y, kind = goal.read(mark, scaled=loss != "poisson")
-    if kind == "categories" and "NA" in goal.cells:
-        goal.refuse("NA", "which may be a class or a gap. Rename the class, or empty the cell.")
-    rows = np.flatnonzero(goal.filled)
-    if len(rows) < len(y):
-        notes.append(f"rows left out for a blank target: {len(y) - len(rows)}")
+    y, what = read.pop(target_at), f"target {names[target_at]!r}"
+    notes, rows = list(sheet.notes), np.flatnonzero(_filled(y.values))
+    if len(rows) < len(y.values):
+        gaps = as_text(sheet.cells.iloc[~_filled(y.values), target_at])
+        written = ", ".join(map(repr, gaps.unique()))
+        notes.append(f"rows left out for a blank target ({written}): {len(gaps)}")
+    if not len(rows):
+        raise ValueError(f"Column {names[target_at]!r} is empty. Choose another target.")
     train, test = (rows[part] for part in prepare.paper_split(len(rows)))
+    encoding = targets.choose(what, y.values[train], y.values[test], loss)
+    if test_sheet:
+        test = np.flatnonzero(_filled(y.test_values))
     notes.append(
-        f"rows: {len(train)} to train, {len(test)} to test, a tenth unused as in the paper"
+        f"rows: {len(train)} to train, {len(test)} to test, "
+        + ("from the test table" if test_sheet else "a tenth unused as in the paper")
     )
-    ys, loss, how = targets.encode(f"target {goal.name!r}", y[train], y[test], loss)
 
     blocks = []
-    for column in inputs:
-        block, note = _encode(column, mark, train, test)
-        blocks += [block] if block else []
-        notes.append(f"{column.name}: {note}")
+    for at, name in enumerate(names):
+        if at in read and _filled(read[at].values[train]).any():
+            block, note = _encode(read[at], train, test)
+            blocks.append(block)
+            notes.append(f"{name}: {note}")
+        elif at != target_at:
+            notes.append(f"{name}: left out, {left_out.get(at, 'being blank in training')}")
     if not blocks:
-        raise ValueError(
-            f"{name} has no usable column beside {goal.name!r}. Add one to learn from."
-        )
+        reasons = "".join(f" {names[at]!r} is left out, {why}." for at, why in left_out.items())
+        raise ValueError(f"There is no usable column beside the target. Add one.{reasons}")
     x_train, x_test = (np.column_stack(side) for side in zip(*blocks))
-    return Dataset(x_train, ys[0], x_test, ys[1], loss, name, source, (*how, *notes))
+    return Dataset(
+        x_train,
+        encoding.apply(y.values[train]),
+        x_test,
+        encoding.apply(y.test_values[test]),
+        encoding.loss,
+        notes=(*encoding.notes, *notes),
+        target_name=names[target_at],
+        target_scale=encoding.scale if y.quantity and y.quantity.to_scale else None,
+    )
 
 
-def _encode(
-    column: Column, mark: str | None, train: np.ndarray, test: np.ndarray
-) -> tuple[prepare.Pair | None, str]:
-    if not column.filled[train].any():
-        return None, "left out, being blank in every training row"
-    x, kind = column.read(mark)
-    blanks = (~column.filled).sum()
-    if kind == "categories":
-        names = np.unique(x[column.filled])
-        hot = np.eye(len(names), dtype=np.float32)[np.searchsorted(names, x)]
-        hot[~column.filled] = 0
-        note = f"{len(names)} categories, one-hot ({targets.listed(names)})"
-        return (hot[train], hot[test]), note + (f", blanks ({blanks}) in none" if blanks else "")
-    if _ID.fullmatch(column.name) and not (x % 1).any() and len(np.unique(x)) == len(x):
-        return None, "left out, being a row number or an ID"
-    note = f"{kind}, standardised" + (f", blanks ({blanks}) at the mean" if blanks else "")
-    return prepare.standardise(x[train], x[test]), note
-
-
-def _evenness(text: str, delimiter: str) -> int:
-    """How many of the first rows `delimiter` cuts into the same number of cells, two or more."""
-    lines = re.sub(r'"[^"]*"', "", "\n".join(text.split("\n", _HEAD)[:_HEAD])).split("\n")
-    return max(Counter(filter(None, (line.count(delimiter) for line in lines))).values(), default=0)
-
-
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line number."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, line = [], 1
-    try:
-        for row in reader:
-            rows.append((line, list(map(_tidy, row))))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"Line {line} is not valid CSV ({error}). Check its quotes.") from None
-    return [(line, row) for line, row in rows if any(row)]
-
-
-def _tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).split())
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[ _-]", "", _tidy(name)).casefold()
-
-
-def _columns(
-    text: str, delimiter: str, target: str | None
-) -> tuple[Column, list[Column], list[str]]:
-    """The target's column and the others, from below the fullest row that names the target."""
-    rows = _rows(text, delimiter)
-    if len(rows) < 2:
-        raise ValueError("The file holds no table. Give it a header and a row for each example.")
-    head = [row for _, row in rows[:_HEAD]]
-    named = [row for row in head if target and _key(target) in map(_key, row)]
-    header = max(named or head, key=lambda row: sum(map(bool, row)))
-    top = head.index(header)
-    body = rows[top + 1 :]
-    if not target:
-        raise ValueError(f"Name the column to predict with --target: {', '.join(header)}.")
-    found = [i for i, name in enumerate(header) if name == target] or [
-        i for i, name in enumerate(header) if _key(name) == _key(target)
-    ]
-    if not found:
-        checks.one_of("column", target, filter(None, header))
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} columns are called {target!r}. Rename all but one.")
-
-    width = max(i for i, name in enumerate(header) if name) + 1
-    for line, row in body:
-        if len(row) < width or any(row[len(header) :]):
-            raise ValueError(
-                f"Line {line} has {len(row)} cells ({delimiter.join(row)[:40]!r}), but the header "
-                f"on line {rows[top][0]} has {width}. Complete, quote or delete the line."
-            )
-    lines = [line for line, _ in body]
-    columns = [
-        Column(
-            name or f"column {i + 1}", [row[i] if i < len(row) else "" for _, row in body], lines
+def _position(sheet: Sheet, name: str) -> int:
+    """Where the column called `name` is, going by its exact name first."""
+    names = list(sheet.cells.columns)
+    if not sheet.has_header:
+        if re.fullmatch(r"-?\d+", name) and -len(names) <= int(name) < len(names):
+            return int(name) % len(names)
+        raise ValueError(
+            f"There is no column {name!r}: the file seems to have no header, so its columns are "
+            f"numbered 0 to {len(names) - 1}. Pass a number, such as target=-1 for the last."
         )
-        for i, name in enumerate(header)
-    ]
-    goal = columns.pop(found[0])
-    if not goal.values:
-        raise ValueError(f"Column {goal.name!r} is empty. Choose another target.")
-    for column in goal, *columns:
-        if _TOTAL.fullmatch(last := column.cells[-1]) and column.cells.count(last) == 1:
-            column.refuse(last, "which looks like a summary of the rows above. Delete the line.")
-    notes = [f"header on line {rows[top][0]}, the lines above it skipped"] if top else []
-    return goal, [column for column in columns if column.values], notes
+    exact = [at for at, other in enumerate(names) if other == name]
+    matches = exact or [at for at, other in enumerate(names) if name_key(other) == name_key(name)]
+    if not matches:
+        checks.one_of("column", name, names)
+    if len(matches) > 1:
+        raise ValueError(f"{len(matches)} columns are called {name!r}. Rename all but one.")
+    return matches[0]
+
+
+def _read_columns(
+    sheet: Sheet,
+    test_sheet: Sheet | None,
+    target_at: int,
+    dropped: set[int],
+    as_written: set[int],
+    loss: "Loss | None",
+) -> dict[int, _Column | str]:
+    """By position, each column as read, or else the reason for leaving it out."""
+    kept = {at: cells for at, (_, cells) in enumerate(sheet.cells.items()) if at not in dropped}
+    marks = _decimal_marks(kept, sheet.semicolons)
+    # With nothing else to learn from, 1, 2, 3, ... is the x of a curve.
+    is_curve = sum(at != target_at and not columns.is_id(kept[at].name) for at in kept) == 1
+
+    def test_cells(cells: pd.Series) -> pd.Series:
+        return _same_column(test_sheet, cells.name) if test_sheet else cells
+
+    def read(at: int, cells: pd.Series) -> _Column | str:
+        is_target, named_as_id = at == target_at, columns.is_id(cells.name)
+        scaled = not (is_target and loss and loss.takes_counts)
+        quantity = (
+            None if at in as_written else columns.quantity(cells, marks[at], is_target, scaled)
+        )
+        if quantity is None:
+            if not (is_target or at in as_written) and columns.is_free_text(cells):
+                return f"being names, IDs or free text ({cells.nunique()} different)"
+            texts = as_text(cells), as_text(test_cells(cells))
+            category = cache(columns.categories(texts[0], is_target, at in as_written))
+            own, other = (part.map(category).to_numpy(str) for part in texts)
+            return _Column(own, other, None)
+        values = quantity.read(cells)
+        if np.isnan(values).all() and not is_target:
+            return "being blank"
+        may_count_rows = marks[at] and not is_target and (named_as_id or not is_curve)
+        if may_count_rows and columns.is_row_number(values, named_as_id):
+            return "being a row number or an ID"
+        return _Column(values, quantity.read(test_cells(cells)) if test_sheet else values, quantity)
+
+    outcomes: dict[int, _Column | str] = dict.fromkeys(dropped, "as asked")
+    problems = []
+    for at, cells in kept.items():
+        try:
+            outcomes[at] = read(at, cells)
+        except UnclearColumn as problem:
+            problems.append(str(problem))
+    if problems:
+        remedy = (
+            "Write a column's cells alike (1234.5, 2024-12-31, empty if missing), or name it in "
+            "drop= to leave it out, or in categorical= to take each text as a category."
+        )
+        raise ValueError("\n".join([*problems, remedy]))
+    return outcomes
+
+
+def _same_column(test_sheet: Sheet, name: str) -> pd.Series:
+    if name_key(name) not in map(name_key, test_sheet.cells.columns):
+        raise ValueError(f"The test table has no column {name!r}. Give it those of training.")
+    cells = test_sheet.cells.iloc[:, _position(test_sheet, name)]
+    return cells.rename_axis(f"{cells.index.name} of the test table")
+
+
+def _decimal_marks(table: dict[int, pd.Series], semicolons: bool) -> dict[int, set[str]]:
+    """Each column's possible marks. 1.234 is read as other columns' numbers are, if they tell."""
+    marks = {at: columns.decimal_marks(cells) for at, cells in table.items()}
+    usual = {mark for options in marks.values() if len(options) == 1 for mark in options}
+    if not usual and not semicolons:
+        numbers = (cells for at, cells in table.items() if marks[at] and cells.dtype == object)
+        usual = set() if any("," in "".join(cells) for cells in numbers) else {"."}
+    return {at: options & usual or options for at, options in marks.items()}
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    return values != "" if values.dtype.kind == "U" else ~np.isnan(values)
+
+
+def _encode(column: _Column, train: np.ndarray, test: np.ndarray) -> tuple[prepare.Pair, str]:
+    """A column's inputs for the training rows and the test rows, and a note on them."""
+    parts = column.values[train], column.test_values[test]
+    blanks = (~_filled(column.values)).sum()
+    if column.quantity:
+        gaps = f", blanks ({blanks}) at the mean" if blanks else ""
+        return prepare.standardise(*parts), f"{column.quantity.kind}, standardised{gaps}"
+    names = np.unique(column.values[_filled(column.values)])
+    hot_train, hot_test = ((part[:, None] == names).astype(np.float32) for part in parts)
+    note = f"{len(names)} categories, one-hot ({targets.listed(names)})"
+    if blanks:
+        note += f", blanks ({blanks}) in none"
+    if unseen := (_filled(parts[1]) & ~hot_test.any(1)).sum():
+        note += f", test rows of other categories ({unseen}) in none"
+    return (hot_train, hot_test), note

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +13,20 @@ from bvdjax import checks
 from bvdjax.data import prepare, targets
 from bvdjax.data.arrays import from_arrays
 from bvdjax.data.dataset import Dataset
+from bvdjax.data.prepare import Pair
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
+
+    from bvdjax.estimators.losses import Loss
 
 
-def from_tfds(name: str, data_dir: Path | None, target: str | None, loss: str | None) -> Dataset:
+def load(
+    name: str, data_dir: Path | None, target: str | None, loss: "Loss | None", new_test: Pair | None
+) -> Dataset:
     """A `data_dir` is only read. Without one, TFDS prepares the data in its own folder."""
+    from bvdjax.estimators.losses import get_loss
+
     with _explained(name):
         builder = _prepared(name, data_dir)
     info = builder.info
@@ -31,30 +41,31 @@ def from_tfds(name: str, data_dir: Path | None, target: str | None, loss: str | 
             )
     names = getattr(info.features[y_key], "names", None)
 
-    def read(split: str) -> list[np.ndarray]:
+    def read(split: str) -> Pair:
         with _explained(name):
             pairs = [(example[x_key], example[y_key]) for example in builder.as_data_source(split)]
         x, y = (np.array(side) for side in zip(*pairs))
-        return [x[y >= 0], y[y >= 0]] if names else [x, y]  # TFDS writes -1 for a withheld label.
+        return (x[y >= 0], y[y >= 0]) if names else (x, y)  # TFDS writes -1 for a withheld label.
 
-    x, y = read("train")
+    train = read("train")
     for split in "test", "validation":
-        if split in info.splits and len((held_out := read(split))[1]):
-            arrays, rows = [x, y, *held_out], f"rows: the splits train and {split}"
+        if split in info.splits and len((test := read(split))[1]):
+            rows = f"rows: the splits train and {split}"
             break
     else:
-        a, b = prepare.paper_split(len(y))
-        arrays, rows = [x[a], y[a], x[b], y[b]], "rows: 0.6 and 0.3 of the split train"
+        x, y = train
+        train, test = ((x[part], y[part]) for part in prepare.paper_split(len(y)))
+        rows = "rows: 0.6 and 0.3 of the split train"
 
-    source = f"tfds:{info.full_name}"
-    data = from_arrays(arrays, f"tfds:{name}", source, "cross_entropy" if names else loss)
+    data = from_arrays(train, test, new_test, get_loss("cross_entropy") if names else loss)
+    data = replace(data, name=f"tfds:{name}", source=f"tfds:{info.full_name}", target_name=y_key)
     if not names:
         return replace(data, notes=(*data.notes, f"y: the feature {y_key!r}", rows))
     why = f"loss: cross_entropy, since {y_key!r} holds the labels {targets.listed(np.array(names))}"
-    return targets.under(replace(data, notes=(why, *data.notes[1:], rows)), loss)
+    return targets.for_loss(replace(data, notes=(why, *data.notes[1:], rows)), loss)
 
 
-def _prepared(name: str, data_dir: Path | None) -> Any:
+def _prepared(name: str, data_dir: Path | None) -> "DatasetBuilder":
     import requests
     import tensorflow_datasets as tfds
 
@@ -62,8 +73,11 @@ def _prepared(name: str, data_dir: Path | None) -> Any:
     if not builder.is_prepared():
         if data_dir:
             raise FileNotFoundError(f"it is not in {data_dir}")
-        for url in list(builder.url_infos or ())[:1]:  # TFDS itself would retry for minutes.
-            requests.head(url, timeout=3)
+        # With no network, TFDS would retry for minutes. Three short tries find that out sooner.
+        for url in list(builder.url_infos or ())[:1]:
+            with requests.Session() as session:
+                session.mount(url, requests.adapters.HTTPAdapter(max_retries=2))
+                session.head(url, timeout=3)
         builder.download_and_prepare(file_format="array_record")
     return builder
 

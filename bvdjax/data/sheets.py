@@ -1,0 +1,190 @@
+"""From a file or a DataFrame to a sheet: named columns of cells, not yet interpreted."""
+
+import csv
+import gzip
+import io
+import re
+import zipfile
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+import pandas as pd
+
+from bvdjax.data.columns import as_text, is_amount, is_gap, tidy
+
+_HEAD = 100  # The delimiter and the header are sought in this many rows.
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+
+Rows = dict[int, list[str]]  # The cells of each line of a file, by its number.
+
+
+class Sheet(NamedTuple):
+    """A table. Each column of `cells` holds floats, or text with "" for an empty cell.
+
+    The name of its index, such as "line {}", is how messages point at a row.
+    """
+
+    cells: pd.DataFrame
+    notes: list[str]
+    has_header: bool = True
+    semicolons: bool = False  # which separate cells where the comma is the decimal mark
+    categorical: tuple[int, ...] = ()  # the positions of columns that a DataFrame types so
+
+
+def name_key(name: str) -> str:
+    """A column's name without its case and spacing."""
+    return re.sub(r"[ _-]", "", tidy(name)).casefold()
+
+
+def read(table: Path | pd.DataFrame, target: str | None) -> Sheet:
+    """The sheet in a DataFrame or a file. `target` helps to tell the header from a title."""
+    if isinstance(table, pd.DataFrame):
+        return _from_frame(table)
+    suffix = table.suffix.lower()
+    if suffix == ".parquet":
+        try:
+            return _from_frame(pd.read_parquet(table))
+        except ValueError as error:
+            raise ValueError(f"{table} is not a Parquet table. Write it again.") from error
+    if suffix in (".xlsx", ".xlsm", ".xls"):
+        return _from_workbook(table, target)
+    try:
+        raw = gzip.decompress(table.read_bytes()) if suffix == ".gz" else table.read_bytes()
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{table} is damaged ({error}). Compress it again.") from None
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    text = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=100).best()
+    if text is None:
+        raise ValueError(f"{table} is not UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+    return from_text(str(text), target)
+
+
+def from_text(text: str, target: str | None) -> Sheet:
+    """The sheet in delimited text."""
+    lines = io.StringIO(text, newline=None).readlines()
+    head = re.sub(r'"[^"]*"', "", "".join(lines[:_HEAD])).split("\n")
+
+    def lines_cut_alike(delimiter: str) -> int:
+        cuts = Counter(line.count(delimiter) for line in head if delimiter in line)
+        return max(cuts.values(), default=0)
+
+    delimiter = max("\t;|,", key=lines_cut_alike)
+    aligned = sum(bool(re.search(r"\d  +\d", line)) for line in head) > len(head) / 2
+    if lines_cut_alike(delimiter) < 2 or (aligned and delimiter == "\t"):
+        delimiter, lines = " ", [line.replace("\t", " ") for line in lines]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, line = {}, 1
+    try:
+        for row in reader:
+            rows[line] = list(map(tidy, row))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"Line {line} is not valid CSV ({error}). Check its quotes.") from None
+    return _from_rows(rows, target)._replace(semicolons=delimiter == ";")
+
+
+def _from_frame(frame: pd.DataFrame) -> Sheet:
+    columns, categorical = [], []
+    for at, (name, column) in enumerate(frame.reset_index(drop=True).items()):
+        if isinstance(column.dtype, pd.CategoricalDtype) and column.nunique() <= len(column) / 2:
+            categorical.append(at)
+        column = column.dt.total_seconds() if column.dtype.kind == "m" else column
+        cells = column.astype(float) if column.dtype.kind in "iuf" else as_text(column)
+        columns.append(cells.rename(str(name)))
+    return Sheet(
+        pd.concat(columns, axis=1).rename_axis("row {}"), [], categorical=tuple(categorical)
+    )
+
+
+def _from_workbook(path: Path, target: str | None) -> Sheet:
+    try:
+        tabs = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
+    except (ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is not an Excel workbook. Save it again as one.") from error
+    largest = max(tabs, key=lambda name: tabs[name].size)
+    rows = tabs[largest].apply(as_text).to_numpy().tolist()
+    sheet = _from_rows(dict(enumerate(rows, 1)), target)
+    if len(tabs) > 1:
+        sheet.notes.append(f"sheet: {largest}, the largest of {len(tabs)}")
+    return sheet
+
+
+def _from_rows(rows: Rows, target: str | None) -> Sheet:
+    """Find the header, and leave out the titles, comments and totals around the table."""
+    rows = {line: row for line, row in rows.items() if any(row)}
+    head = {line: row for line, row in list(rows.items())[:_HEAD] if _width(row) > 1}
+    if len(head) < 2:
+        raise ValueError("The file holds no table. Give it two columns, and a row per example.")
+    header_line = _header_line(head, target)
+    top = header_line or min(head)
+    header = rows[top] if header_line else [str(i) for i in range(len(rows[top]))]
+    start = header_line + 1 if header_line else top
+    body = {line: row for line, row in rows.items() if line >= start and len(row) > 1}
+    if not all(map(is_amount, header)):  # Joined files repeat the header.
+        body = {line: row for line, row in body.items() if row != header}
+    while body and _is_footer(body):
+        body.popitem()
+
+    width = max(i for i, name in enumerate(header) if name) + 1
+    for line, row in body.items():
+        if len(row) < width or any(row[len(header) :]):
+            raise ValueError(
+                f"Line {line} has {len(row)} cells ({', '.join(row)[:40]!r}), but line {top} has "
+                f"{width}. Complete, quote or delete the line."
+            )
+    names = [name or f"column {i + 1}" for i, name in enumerate(header)]
+    padded = [row[: len(names)] + [""] * (len(names) - len(row)) for row in body.values()]
+    cells = pd.DataFrame(padded, pd.Index(body, name="line {}"), names, dtype=object)
+
+    notes = [] if header_line else ["no header, so the columns are numbered from 0"]
+    if skipped := [str(line) for line in rows if line not in body and line != top]:
+        notes.append(f"lines skipped as titles, comments or totals: {', '.join(skipped[:20])}")
+    return Sheet(cells, notes, has_header=bool(header_line))
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _width(row: list[str]) -> int:
+    """The filled cells of a row, and the first one, which a header of row names leaves empty."""
+    return 1 + _filled(row[1:])
+
+
+def _is_footer(body: Rows) -> bool:
+    """Whether the last row is a total, or a remark in its first cell."""
+    last = body[next(reversed(body))]
+    labels = [cell for cell in last if _TOTAL.fullmatch(cell)]
+    if _filled(last) == 1 and " " in last[0]:
+        labels.append(last[0])
+    return any(sum(label in row for row in body.values()) == 1 for label in labels)
+
+
+def _header_line(head: Rows, target: str | None) -> int | None:
+    """The fullest line that names the target or else the fullest of all, if it is a header."""
+    # A whole number may be a column's position, which a row of data could hold by chance.
+    key = name_key(target) if target and not re.fullmatch(r"-?\d+", target) else None
+    naming = [line for line, row in head.items() if key in map(name_key, row)]
+    line = max(naming or head, key=lambda line: _width(head[line]))
+    below = [row for later, row in head.items() if later > line and row != head[line]]
+    return line if len(naming) == 1 or _reads_as_names(head[line], below) else None
+
+
+def _reads_as_names(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a row holds names, and not an example like the rows below it."""
+    columns = [[other[at] for other in below if at < len(other)] for at in range(len(row))]
+    numbers = [cell for cell in row if is_amount(cell)]
+    words = [at for at, cell in enumerate(row) if not (is_amount(cell) or is_gap(cell))]
+    new_words = [at for at in words if row[at] not in columns[at]]
+    for at in new_words:
+        if sum(map(is_amount, columns[at])) > 0.9 * len(below):
+            return True
+    if not numbers:
+        return len(new_words) >= len(words) / 2
+    # Numbers name columns as years, or as the positions that pandas writes.
+    years = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers)
+    positions = numbers == [str(i) for i in range(len(numbers))]
+    return len(numbers) > 1 and new_words == words and (years or positions)
