@@ -82,6 +82,7 @@ SAVED = {
     "category in capitals": table(city=with_cell(CITY, "OSLO", 6)),
     "names": table(owner=[f"Smith, Mr. {chr(65 + i)}" for i in range(N)]),
     "tickets": table(ticket=[f"PC {i}" if i % 4 == 0 else 7919 * i for i in range(N)]),
+    "ID with a letter": table(id=with_cell(range(N), "7b")),
     "row names": table(header=["area", "city", "price", ""], code=[f"r{i}" for i in range(N)]),
     "total": table() + "900,Total,5000\n",
     "remarks": table().replace("\n", "\n# checked\n", 3) + "Source: the land registry,,\n",

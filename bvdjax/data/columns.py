@@ -123,7 +123,7 @@ def quantity(cells: pd.Series, marks: set[str], is_target: bool, scaled: bool) -
     if not marks:
         if dates := _dates(cells, tally):
             return dates
-        if not _are_flawed_numbers(tally, is_target):
+        if is_id(cells.name) or not _are_flawed_numbers(tally, is_target):
             return None
         # Reading them in the commonest way will point at the flaw.
         marks = {min(".,", key=lambda mark: np.isnan(_numbers(texts, None, mark)).sum())}

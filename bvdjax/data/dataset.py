@@ -109,7 +109,7 @@ class Dataset:
         Under cross-entropy, a last axis that is one-hot or holds floats runs over the classes.
         Any other whole numbers are labels from 0.
         """
-        from bvdjax.estimators.losses import LOSSES, get_loss  # imports JAX
+        from bvdjax.estimators.losses import LOSSES, get_loss  # This imports JAX, which is slow.
 
         y = self.y_train
         splits = (y, self.weights_train), (self.y_test, self.weights_test)
@@ -135,7 +135,7 @@ def _named_arrays(what: str, x: Inputs) -> dict[str, np.ndarray]:
     """Each array in `x`, under a name such as `x_train['mask']`."""
     if isinstance(x, np.ndarray):
         return {what: x}
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for key in sorted(x) if isinstance(x, dict) else range(len(x)):
         arrays |= _named_arrays(f"{what}[{key!r}]", x[key])
     return arrays

@@ -22,8 +22,8 @@ Names: TypeAlias = str | int | Iterable[str | int]
 
 _HOUSING = "california_housing"
 DATASETS = (*builtin.SETS, _HOUSING)
-_TABLES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", ".test", ".gz", ".parquet")
-_TABLES += (".xlsx", ".xlsm", ".xls")
+_TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", ".test", ".gz")
+_TABLES = (*_TEXT, ".xlsx", ".xlsm", ".xls", ".parquet")
 
 
 def load_dataset(
@@ -64,7 +64,7 @@ def load_dataset(
         >>> bvdjax.load_dataset("digits").x_train.shape
         (1200, 8, 8, 1)
     """
-    from bvdjax.estimators.losses import get_loss  # imports JAX, which `--help` does without
+    from bvdjax.estimators.losses import get_loss  # This imports JAX, which is slow.
 
     chosen = None if loss is None else get_loss(loss)
     folder = Path(data_dir).expanduser() if data_dir else None
@@ -100,8 +100,8 @@ def _is_table(source: Source) -> bool:
         return source == _HOUSING or Path(source).suffix.lower() in _TABLES
     if not hasattr(source, "iloc") or source.ndim != 2:
         raise ValueError(
-            f"Cannot load a {type(source).__name__}. Pass a name, a path or a pandas DataFrame; for "
-            "arrays, build a bvdjax.Dataset."
+            f"Cannot load a {type(source).__name__}. Pass a name, a path or a pandas DataFrame; "
+            "for arrays, build a bvdjax.Dataset."
         )
     return True
 
@@ -115,7 +115,7 @@ def _table(
     loss: "Loss | None",
     test: TestData,
 ) -> Dataset:
-    from bvdjax.data import sheets, tables  # import pandas
+    from bvdjax.data import sheets, tables  # These import pandas, which is slow.
 
     if not isinstance(source, str):
         sheet, name, origin = sheets.read(source, target), "table", "a DataFrame"

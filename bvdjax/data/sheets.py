@@ -167,7 +167,7 @@ def _header_line(head: Rows, target: str | None) -> int | None:
     """The fullest line that names the target or else the fullest of all, if it is a header."""
     # A whole number may be a column's position, which a row of data could hold by chance.
     key = name_key(target) if target and not re.fullmatch(r"-?\d+", target) else None
-    naming = [line for line, row in head.items() if key in map(name_key, row)]
+    naming = [line for line, row in head.items() if key and key in map(name_key, row)]
     line = max(naming or head, key=lambda line: _width(head[line]))
     below = [row for later, row in head.items() if later > line and row != head[line]]
     return line if len(naming) == 1 or _reads_as_names(head[line], below) else None

@@ -126,7 +126,8 @@ def _read_columns(
     kept = {at: cells for at, (_, cells) in enumerate(sheet.cells.items()) if at not in dropped}
     marks = _decimal_marks(kept, sheet.semicolons)
     # With nothing else to learn from, 1, 2, 3, ... is the x of a curve.
-    is_curve = sum(at != target_at and not columns.is_id(kept[at].name) for at in kept) == 1
+    inputs = sheet.cells.columns.delete(target_at)
+    is_curve = sum(not columns.is_id(name) for name in inputs) == 1
 
     def test_cells(cells: pd.Series) -> pd.Series:
         return _same_column(test_sheet, cells.name) if test_sheet else cells
@@ -134,9 +135,9 @@ def _read_columns(
     def read(at: int, cells: pd.Series) -> _Column | str:
         is_target, named_as_id = at == target_at, columns.is_id(cells.name)
         scaled = not (is_target and loss and loss.takes_counts)
-        quantity = (
-            None if at in as_written else columns.quantity(cells, marks[at], is_target, scaled)
-        )
+        quantity = None
+        if at not in as_written:
+            quantity = columns.quantity(cells, marks[at], is_target, scaled)
         if quantity is None:
             if not (is_target or at in as_written) and columns.is_free_text(cells):
                 return f"being names, IDs or free text ({cells.nunique()} different)"
@@ -147,8 +148,9 @@ def _read_columns(
         values = quantity.read(cells)
         if np.isnan(values).all() and not is_target:
             return "being blank"
-        may_count_rows = marks[at] and not is_target and (named_as_id or not is_curve)
-        if may_count_rows and columns.is_row_number(values, named_as_id):
+        are_numbers = bool(marks[at])  # and not dates
+        may_count_rows = named_as_id or (are_numbers and not is_curve)
+        if may_count_rows and not is_target and columns.is_row_number(values, named_as_id):
             return "being a row number or an ID"
         return _Column(values, quantity.read(test_cells(cells)) if test_sheet else values, quantity)
 
