@@ -1,210 +1,201 @@
-"""Trained weights to readouts and terms, a batch of examples at a time."""
+"""From trained models to their terms, outputs and readouts."""
 
+import contextlib
 import functools
-import math
-import warnings
+import sys
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax.errors import FlaxError
-from jax import lax
 
-from bvdjax import checks, devices, sharding
-from bvdjax.estimators.arguments import Problem, checked
-from bvdjax.estimators.blocks import VECTOR, all_finite, join, measure
-from bvdjax.estimators.decomposition import Decomposition, summarise
-from bvdjax.estimators.losses import Loss
-from bvdjax.estimators.margins import Margins
+from bvdjax import devices
+from bvdjax.estimators.decomposition import Decomposition
+from bvdjax.estimators.estimate import Estimate
+from bvdjax.estimators.losses import CrossEntropy, Loss, get_loss
 from bvdjax.estimators.readout import Readout
-from bvdjax.estimators.terms import TERMS
-from bvdjax.models import examples
 from bvdjax.models.adapters import as_model
-from bvdjax.models.cost import cost
-from bvdjax.models.model import MISFIT, Model, Variables, misfit
-from bvdjax.training.checkpoints import Checkpoints
-
-# Bytes, at most, of all trials' hidden units for one batch, and of one trial's activations.
-BATCH = {"cpu": 2**26, "accelerator": 2**29}
-MOST_SLOTS = 256
-
-
-@functools.lru_cache(maxsize=8)
-def _reading(model: Model) -> Any:
-    """The compiled function from all trials' variables and a batch to readouts and misfits."""
-
-    def read(variables: Variables, x: jax.Array) -> tuple[Readout, jax.Array]:
-        with jax.default_matmul_precision("highest"):
-            outputs, readout = model.readout(variables, x)
-        gap = jnp.zeros(()) if model.trusted else misfit(outputs, readout)
-        return readout._replace(hidden=readout.hidden.reshape(-1, len(readout.kernel))), gap
-
-    return sharding.over_devices(lambda vs, x: lax.map(lambda v: read(v, x), vs), 1, 1)
-
-
-class Reader:
-    """Reads every trial's last layer on `x`, checking that it reproduces the model's output."""
-
-    def __init__(self, model: Model, variables: Variables, x: np.ndarray) -> None:
-        self.x, self.trials = x, len(jax.tree.leaves(variables)[0])
-        one = jax.eval_shape(lambda tree: jax.tree.map(lambda a: a[0], tree), variables)
-        try:
-            self.tokens, self.members, self.outputs = examples.output_shape(model, one, x)
-        except (TypeError, FlaxError) as error:
-            raise ValueError(
-                f"The model cannot run on x of shape {x.shape} with these parameters "
-                f"({str(error).splitlines()[0]}). Shape x as in training. Pass a list with each "
-                "trial's variables, BatchNorm's included, or stack them on axis 0."
-            ) from error
-        hidden = 4 * self.trials * math.prod(self.tokens) * self.members
-        per_row = max(hidden, cost(model, one, x).activations)
-        most = max(1, BATCH["cpu" if devices.on_cpu() else "accelerator"] // per_row)
-        self.rows = math.ceil(len(x) / math.ceil(len(x) / most))
-        if 2 * VECTOR < self.rows < len(x) // 8:  # so that the estimator's blocks need not overlap
-            self.rows -= self.rows % (2 * VECTOR)
-
-        self.read = _reading(model)
-        spare = -self.trials % jax.local_device_count()
-        if spare:
-            variables = jax.tree.map(
-                lambda a: np.concatenate([a, a[:1].repeat(spare, 0)]), variables
-            )
-        self.variables = jax.device_put(variables, sharding.shardings()[0])
-
-    def batches(self, start: int = 0) -> Iterator[tuple[int, Readout]]:
-        """Each batch's first row and readout. The last batch is filled up with copies."""
-        for first in range(start, len(self.x), self.rows):
-            x = self.x.take(range(first, first + self.rows), axis=0, mode="clip")
-            readout, gap = self.read(self.variables, x)
-            if (np.asarray(gap) > 1).any():
-                raise ValueError(MISFIT)
-            if jax.local_device_count() > 1 or devices.on_cpu():
-                readout = jax.tree.map(lambda a: np.asarray(a)[: self.trials], readout)
-            yield first, readout
-
-    def whole(self) -> Readout:
-        count = len(self.x) * math.prod(self.tokens)
-        devices.require_host_memory(4 * self.trials * count * self.members)
-        parts = [jax.device_get(readout) for _, readout in self.batches()]
-        return parts[0]._replace(hidden=np.hstack([part.hidden for part in parts])[:, :count])
-
-    def predictions(self) -> np.ndarray:
-        parts = [np.asarray(readout.outputs()) for _, readout in self.batches()]
-        return np.hstack(parts).reshape(self.trials, -1, *self.tokens, self.outputs)[
-            :, : len(self.x)
-        ]
+from bvdjax.reading.batches import TestSet, as_test_set, count_rows
+from bvdjax.reading.ensembles import decompose_ensembles
+from bvdjax.reading.jax_models import JaxReader, stacked
+from bvdjax.reading.previous import Reader, margins_of  # noqa: F401
+from bvdjax.reading.reader import Reader as AnyReader
+from bvdjax.reading.reader import flattened
+from bvdjax.reading.scoring import Scoring
+from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel
 
 
 def decompose_model(
-    model: Any,
-    parameters: Any,
-    x: Any,
-    y: Any,
-    loss: str | Loss,
+    model: UserModel,
+    parameters: PyTree,
+    x: Inputs,
+    y: ArrayLike = None,
+    loss: str | Loss | None = None,
     *,
-    weights: Any = None,
-    truth: Any = None,
-    member_weights: Any = None,
-    groups: Any = None,
+    weights: ArrayLike = None,
+    truth: ArrayLike = None,
+    member_weights: ArrayLike = None,
+    groups: ArrayLike = None,
     per_example: bool = False,
     per_member: bool = False,
     unbiased: bool = False,
+    pairs: bool = False,
+    depth: int = 1,
+    ensemble: int | None = None,
+    output: object = None,
+    progress: bool = True,
 ) -> Decomposition:
-    """Decompose the risk of trials that you trained yourself, in bounded memory.
+    """Split the risk of models that you trained yourself into bias + variance - diversity.
+
+    The members are the units of the last hidden layer. The test set is streamed, and so are the
+    trials' weights if they do not fit on the device. Your model is left as it was.
 
     Args:
-        model: A Flax module, or what `from_linen`, `from_nnx` or `from_function` returns.
-        parameters: A list with each trial's parameters, or one pytree stacked on its first axis.
-            For Linen, variables or a `TrainState`; for NNX, modules. The trials should have
-            started from one initialisation, so that their units correspond.
-        x, y: The test set. If the model has an output per token, each token is an example.
-        weights: Per row or per token; 0 masks padding. Other arguments are as in `decompose`.
+        model: A model of Flax, Equinox, Keras or PyTorch, or what an adapter such as
+            `from_function` returns. Its output must be that of a linear layer.
+        parameters: A list with each trial's parameters: for Linen, variables or a `TrainState`;
+            for PyTorch, a module or a state dict; for the others, a model. JAX trees may instead
+            be stacked on their first axis. The trials should have started from one initialisation,
+            so that their units correspond. For PyTorch, None means `model` alone.
+        x: The inputs, with rows first: an array, a tuple of positional arguments or a dict of
+            keyword arguments. Or an iterable of batches, which need not fit in memory together.
+            A batch is `(x, y)`, `(x, y, weights)`, or a dict of inputs and `"labels"`.
+        y: The targets `[row, *tokens, output]`, or class labels `[row, *tokens]`. Each token is an
+            example, unless its label is -100. Leave it out if `x` holds the targets.
+        loss: `"squared_error"`, `"cross_entropy"`, `"poisson"`, `"zero_one"` or a `Bregman`. Under
+            `"squared_error"` labels are one-hot encoded. Under `"zero_one"` each trial is one
+            member that votes for its largest output, so the risk is the test error.
+        weights: `[row]` or `[row, *tokens]`, on any scale. A weight of 0 masks padding.
+        truth: The true conditional mean of the targets. Splits `noise` off from the bias.
+        member_weights: `[member]`, on any scale.
+        groups: Merge the units into this many equal groups, or by a label `[member]`.
+        per_example: Return each term as an array over the examples. With `weights`, it has an
+            entry for every token of every row.
+        per_member: Return each term as an array over the members.
+        unbiased: Correct for the finite number of trials, as `decompose` does.
+        pairs: Trials `2k` and `2k + 1` trained on disjoint rows, such as `subsets` gives. The
+            variances are then taken within those pairs.
+        depth: The members are the inputs of this linear layer, counted from the end.
+        ensemble: So many consecutive trials form a deep ensemble, whose members are whole networks.
+        output: For a PyTorch model that returns several values: the key or index of the one to
+            use, or a function that picks it. By default `"logits"`, or the first of a tuple.
+        progress: Show a bar if the work takes more than a few seconds.
+
+    Returns:
+        The terms with their standard errors. With `ensemble`, an `EnsembleDecomposition`.
+
+    Example:
+        >>> import bvdjax, jax, numpy as np
+        >>> x, net = np.linspace(-1, 1, 20)[:, None], bvdjax.MLP(width=4, outputs=1)
+        >>> trials = [net.init(jax.random.key(seed), x) for seed in range(3)]
+        >>> result = bvdjax.decompose_model(net, trials, x, np.abs(x), "squared_error")
+        >>> result.trials, result.members, result.examples
+        (3, 4, 20)
     """
-    model, x = as_model(model), examples.inputs(x)
-    trials = [model.adopt(trial) for trial in parameters] if isinstance(parameters, list) else []
-    # A list of unlike things is no list of trials, but a stacked model's list of layers.
-    if len({tuple(map(np.shape, jax.tree.leaves(trial))) for trial in trials}) == 1:
-        variables = jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
-    else:
-        variables = model.adopt(parameters)
-    reader = Reader(model, variables, x)
-    for path, leaf in jax.tree.leaves_with_path(variables["params"]):
-        checks.finite(f"The parameter {jax.tree_util.keystr(path)}", np.asarray(leaf))
-    loss = examples.network_loss(loss)
-    found = margins_of(reader, y, loss, weights, truth, member_weights, groups, per_member)
-    return summarise(
-        *found, loss, per_example=per_example, per_member=per_member, unbiased=unbiased
-    )
-
-
-def margins_of(
-    reader: Reader,
-    y: Any,
-    loss: Loss,
-    weights: Any = None,
-    truth: Any = None,
-    member_weights: Any = None,
-    groups: Any = None,
-    per_member: bool = False,
-    saved: tuple[Checkpoints, str] | None = None,
-    spare: int = 0,
-) -> tuple[dict[str, Margins], np.ndarray]:
-    """The terms' margins, and the examples' weights.
-
-    Args:
-        saved: Names a checkpoint to keep.
-        spare: How many predictions may go to waste so that narrow models share one compilation.
-    """
-    shape = len(reader.x), reader.tokens, reader.outputs
-    y, by_row = examples.targets(y, weights, loss, *shape)
-    truth = truth if truth is None else examples.targets(truth, weights, loss, *shape)[0]
-    rows, tokens = by_row.shape
-    slots = _slots(reader, spare)
-    checkpoints, name = saved or (Checkpoints(), "")
-    found = checkpoints.load(name, dict.fromkeys(TERMS, Margins(*np.zeros((3, 1)))))
-    start = len(found["risk"].by_example) // tokens if found else 0
-    for first, readout in reader.batches(start):
-        at = np.arange(first, first + reader.rows)
-
-        def cut(a: Any, at: np.ndarray = at) -> Any:
-            return a if a is None else a.take(at, 0, mode="clip").reshape(len(at) * tokens, -1)
-
-        problem: Problem = checked(
-            readout, cut(y), loss, truth=cut(truth), member_weights=member_weights, groups=groups
-        )[0]
-        real = cut(by_row).ravel() * (at < rows).repeat(tokens)
-        part = measure(_filled(problem, slots)._replace(example_weights=real), loss, per_member)
-        if slots:
-            part = {k: v._replace(by_member=v.by_member[: reader.members]) for k, v in part.items()}
-        found = join([found, part]) if found else part
-        checkpoints.offer({name: found.copy})
-    found = {k: v._replace(by_example=v.by_example[: rows * tokens]) for k, v in found.items()}
-    if not all_finite(found):  # no error, as the other terms hold and may have taken hours
-        warnings.warn(
-            f"Some units' {loss.name} loss overflows or leaves its domain, so some terms are not "
-            "finite. Merge the units with groups=, or use a narrower network.",
-            stacklevel=3,
+    if loss is None:
+        raise ValueError("The loss is missing. Pass loss='cross_entropy', or another by its name.")
+    loss, test_set = get_loss(loss), as_test_set(x, y, weights, truth)
+    devices.warn_if_gpu_unused()
+    decompose = decompose_reader
+    if ensemble is not None:
+        decompose = functools.partial(decompose_ensembles, size=ensemble)
+    # The outputs that vote are logits, so a single one stands for two classes there too.
+    outputs_loss = CrossEntropy() if loss.votes else loss
+    with _reading(model, parameters, test_set, outputs_loss, output) as (reader, test_set):
+        return decompose(
+            reader,
+            test_set,
+            None,
+            loss,
+            member_weights=member_weights,
+            groups=groups,
+            per_example=per_example,
+            per_member=per_member,
+            unbiased=unbiased,
+            pairs=pairs,
+            depth=depth,
+            progress=progress,
         )
-    return found, by_row.ravel()
 
 
-def _slots(reader: Reader, spare: int) -> int:
-    """A count of members that does not depend on the model's, or 0 if the model has more."""
-    per_member = reader.trials * len(reader.x) * math.prod(reader.tokens)
-    most = min(MOST_SLOTS, spare // (per_member * reader.outputs), BATCH["cpu"] // (4 * per_member))
-    return most if reader.members <= most else 0
+@contextlib.contextmanager
+def _reading(
+    model: UserModel, parameters: PyTree, test_set: TestSet, loss: Loss, output: object
+) -> Iterator[tuple[AnyReader, TestSet]]:
+    """The reader for this model's library, and the test set as that library means it."""
+    torch = sys.modules.get("torch")  # whoever has a PyTorch module has imported it
+    if torch and isinstance(model, torch.nn.Module):
+        from bvdjax.reading import hugging_face, torch_models
+
+        with torch_models.forked_generators(model):
+            reader = torch_models.TorchReader(model, parameters, loss, output)
+            yield reader, hugging_face.aligned(model, test_set)
+    else:
+        jax_model = as_model(model, loss)
+        yield JaxReader(jax_model, stacked(jax_model, parameters)), test_set
 
 
-def _filled(problem: Problem, slots: int) -> Problem:
-    """A readout's members, repeated up to `slots`. The copies of a member share its weight."""
-    if not slots:
-        return problem
-    (hidden, kernel, bias), members = problem.predictions, problem.shape.members
-    index = np.arange(slots) % members
-    kernel = np.asarray(kernel, np.float64) * (members / slots)  # as units scale by their count
-    return problem._replace(
-        predictions=Readout(hidden.take(index, 2), kernel.take(index, 1), bias),
-        member_weights=1 / (members * np.bincount(index)[index]),
+def decompose_reader(
+    reader: AnyReader,
+    x: Inputs,
+    y: ArrayLike,
+    loss: str | Loss,
+    *,
+    weights: ArrayLike = None,
+    truth: ArrayLike = None,
+    member_weights: ArrayLike = None,
+    groups: ArrayLike = None,
+    per_example: bool = False,
+    per_member: bool = False,
+    unbiased: bool = False,
+    pairs: bool = False,
+    depth: int = 1,
+    progress: bool = True,
+) -> Decomposition:
+    """The terms of a reader's trials on a test set. The arguments are `decompose_model`'s."""
+    loss = get_loss(loss)
+    scoring = Scoring(reader, as_test_set(x, y, weights, truth), loss, depth)
+    estimate = Estimate(
+        loss,
+        per_example=per_example,
+        per_member=per_member,
+        unbiased=unbiased,
+        pairs=pairs,
+        member_weights=member_weights,
+        groups=groups,
+        expected_examples=scoring.expected_examples,
+        progress=progress,
     )
+    for piece in scoring.pieces:
+        piece.add_to(estimate)
+    return scoring.without_padding(estimate.result()) if per_example else estimate.result()
+
+
+def predictions_of(reader: AnyReader, x: Inputs) -> np.ndarray:
+    """The outputs on all of `x`, `[trial, row, *tokens, output]`."""
+    parts: list[np.ndarray] = []
+    for outputs in reader.outputs(x):
+        if not parts:
+            _require_memory("outputs", outputs[:, 0].nbytes * count_rows(x))
+        parts.append(outputs)
+    return np.concatenate(parts, axis=1)
+
+
+def readout_of(reader: AnyReader, x: Inputs) -> Readout:
+    """The last layer on all of `x`. Its examples are the rows' tokens, in order."""
+    parts: list[Readout] = []
+    for members in reader.members(x):
+        if not isinstance(members, Readout):
+            raise ValueError("This model's members are not the units of a last linear layer.")
+        if not parts:
+            row_bytes = members.hidden.nbytes // members.hidden.shape[1]
+            _require_memory("hidden units", row_bytes * count_rows(x))
+        parts.append(jax.device_get(flattened(members)))
+    return parts[0]._replace(hidden=np.concatenate([part.hidden for part in parts], axis=1))
+
+
+def _require_memory(what: str, size: int) -> None:
+    if 2 * size > (available := devices.host_memory()):  # joining the parts copies them
+        raise ValueError(
+            f"The {what} on all of x need {2 * size / 1e9:.3g} GB, but the host has "
+            f"{available / 1e9:.3g} GB free. Pass fewer rows, or call decompose, which streams."
+        )
