@@ -117,7 +117,7 @@ def test_a_binary_logit_votes_by_its_sign_and_a_probability_is_refused():
     layers, trials = [nn.Dense(5), nn.tanh, nn.Dense(1)], [trial(seed, 1) for seed in range(3)]
     result = bvdjax.decompose_model(nn.Sequential(layers), trials, X, Y % 2, "zero_one")
     assert result.risk == pytest.approx(np.mean((units(trials).mean(1)[..., 0] > 0) != Y % 2))
-    with pytest.raises(ValueError, match="sigmoid|logistic"):
+    with pytest.raises(ValueError, match=r"sigmoid|logistic"):
         bvdjax.decompose_model(nn.Sequential([*layers, nn.sigmoid]), trials, X, Y % 2, "zero_one")
 
 
@@ -223,7 +223,7 @@ def test_a_large_head_is_read_rightly_on_batches_that_skip_it(monkeypatch):
 def test_several_devices_share_the_trials():
     script = (
         "import jax; jax.config.update('jax_num_cpu_devices', 4); from test_reading import *;"
-        "run = lambda: bvdjax.decompose_model(NET, TRIALS, X, Y, 'cross_entropy', per_example=True);"
+        "run = lambda: bvdjax.decompose_model(NET, TRIALS, X, Y, 'cross_entropy',per_example=True);"
         "assert_per_example(run()); devices.free_memory = lambda: 1000; assert_per_example(run())"
     )
     path = os.pathsep.join(sys.path)

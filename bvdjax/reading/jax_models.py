@@ -104,7 +104,7 @@ class JaxReader:
     def _spans(
         self, read: Callable[[Chunk, Inputs], jax.Array], x: Inputs, footprint: Footprint
     ) -> Iterator[Array]:
-        """`read` of all trials, `[trial, row, ...]`, on consecutive spans of one or more batches."""
+        """`read` of all trials, `[trial, row, ...]`, on consecutive spans of whole batches."""
         count, start = examples.count(x), 0
         if 2 * self.trials * footprint.result > devices.host_memory():
             raise ValueError(
