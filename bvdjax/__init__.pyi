@@ -2,6 +2,7 @@ from . import plots as plots
 from . import random_features as random_features
 from .data.dataset import Dataset as Dataset
 from .data.load import load_dataset as load_dataset
+from .devices import join_hosts as join_hosts
 from .estimators.allocation import allocate as allocate
 from .estimators.bregman import Bregman as Bregman
 from .estimators.decompose import decompose as decompose
@@ -24,5 +25,7 @@ from .sweeps.recipe import preset as preset
 from .sweeps.store import Run as Run
 from .sweeps.store import load_run as load_run
 from .sweeps.sweep import sweep as sweep
-from .trials.train import Trials as Trials
+from .training.draws import subsets as subsets
 from .trials.train import train as train
+from .trials.trials import Trials as Trials
+from .trials.trials import load_trials as load_trials

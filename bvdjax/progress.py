@@ -68,6 +68,5 @@ class Bar:
         if self._logs and time.monotonic() - self._logged >= LOG_EVERY:
             self._logged = time.monotonic()
             done = f"{self._done / self.total:.0%}" if self.total else f"{self._done:.0f}"
-            say(
-                f"{self.label}: {done} done after {tqdm.format_interval(self._logged - self._began)}"
-            )
+            spent = tqdm.format_interval(self._logged - self._began)
+            say(f"{self.label}: {done} done after {spent}")

@@ -1,28 +1,27 @@
-import random
 import signal
-import time
 
 import commands
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.text import Text
 
 import bvdjax
 from bvdjax import plots
 from bvdjax.cli import double_descent
 from bvdjax.cli.main import main
 
-FLAGS = ["--widths=3", "--trials=3", "--epochs=150", "--batch_size=256"]
-# Saves after every epoch, and dawdles in each write, which is where most kills then land.
-EAGER = """
-import os, signal, time
-from bvdjax.training import checkpoints, trainer
+FLAGS = ["--widths=4,6,8", "--trials=3", "--epochs=20", "--warmup=2", "--batch_size=256"]
+FLAGS += ["--over=weight_decay=0,0.001,0.01,0.1"]
+# Saves after every epoch, and stops itself with a signal once it has made so many of them.
+STOPPED = """
+import itertools, os, signal, sys
+from bvdjax.training import trainer
 from bvdjax.cli.double_descent import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-checkpoints.INTERVAL = trainer.STRETCH = 0
-os.fsync = lambda file: time.sleep(0.005)
-main()
+trainer.STRETCH, writes = 0, itertools.count(1)
+sign, last, *flags = sys.argv[1:]
+os.fsync = lambda file: next(writes) == int(last) and os.kill(os.getpid(), int(sign))
+main(["--save_every=0", *flags])
 """
 
 
@@ -37,62 +36,79 @@ def unbroken(tmp_path_factory):
     return out
 
 
-def saves(out):
-    return {path: path.stat().st_mtime_ns for path in out.glob("checkpoints/*/*.npz")}
-
-
-def test_stopped_at_random_moments_then_resumed_equals_the_unbroken_run(unbroken, tmp_path):
-    moments = random.Random(0)
-    for sign, status in (signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGKILL, -9):
-        before, process = saves(tmp_path), commands.start(EAGER, *FLAGS, f"--out={tmp_path}")
-        while saves(tmp_path) == before and process.poll() is None:
-            time.sleep(0.02)
-        time.sleep(moments.uniform(0, 0.3))
-        process.send_signal(sign)
+@pytest.mark.slow
+def test_a_grid_stopped_in_its_writes_then_resumed_equals_the_unbroken_one(unbroken, tmp_path):
+    stops = [(signal.SIGKILL, 9, -9), (signal.SIGTERM, 11, 130), (signal.SIGINT, 6, 130)]
+    for sign, write, status in [*stops, (signal.SIGKILL, 14, -9)]:
+        process = commands.start(STOPPED, int(sign), write, *FLAGS, f"--out={tmp_path}")
         output = commands.finish(process, status)
         assert "damaged" not in output
         assert "Traceback" not in output
-        assert ("Run the same command to resume" in output) == (sign == signal.SIGINT)
-    assert not (tmp_path / "results.csv").exists()
+        assert ("Run the same command to resume" in output) == (status == 130)
+    left = 12 - len(bvdjax.load_run(tmp_path).tables.get("results", []))
+    assert left > 0
 
-    # Two commands at once finish it. Only one trains the width; the other waits.
-    both = [commands.start(EAGER, *FLAGS, f"--out={tmp_path}") for _ in range(2)]
-    assert sum("width 3: risk" in commands.finish(process) for process in both) == 1
+    # Two commands at once finish it, and share the points that are left.
+    both = [commands.start(STOPPED, 0, 0, *FLAGS, f"--out={tmp_path}") for _ in range(2)]
+    outputs = "".join(commands.finish(process) for process in both)
+    assert outputs.count(": risk ") == left
+    assert "\r" not in outputs
+    assert "|" not in outputs  # no piece of a progress bar
     assert numbers(tmp_path).equals(numbers(unbroken))
 
 
-def test_the_command_writes_the_three_views(unbroken, capsys):
-    for view in "bias_variance", "bias_variance_diversity", "residual":
+def test_the_command_writes_the_views_and_a_heat_map(unbroken, capsys, tmp_path):
+    assert len(numbers(unbroken)) == 12
+    for view in "bias_variance", "bias_variance_diversity", "residual", "heat_map":
         assert (unbroken / f"{view}.png").read_bytes().startswith(b"\x89PNG")
         assert (unbroken / f"{view}.pdf").read_bytes().startswith(b"%PDF")
-    main(["plot", f"--run={unbroken}"])
-    assert f"{numbers(unbroken).risk[0]:.4g}" in capsys.readouterr().out
+    other = commands.ROOT / "tests/runs/format_1_finished"
+    main(["plot", f"--run={other}", f"--run={other.with_name('format_1')}", f"--out={tmp_path}"])
+    printed = capsys.readouterr().out
+    assert "arrays" in printed
+    assert "digits" in printed
+    assert (tmp_path / "bias_variance.png").exists()
+
+
+def test_a_run_says_what_it_trains_on_and_how_to_read_it(tmp_path, capsys):
+    main(["double-descent", "--widths=4", "--trials=3", "--epochs=2", f"--out={tmp_path}"])
+    printed = capsys.readouterr()
+    for phrase in "1,200 rows", "each on 600", "overlap", "corrupted: 20%", "about 1 MB":
+        assert phrase in printed.err
+    for phrase in "accuracy", "network's bias", "units' bias", "±", "The best constant":
+        assert phrase in printed.out
+
+
+def test_files_with_one_stem_get_a_folder_each_and_a_new_test_set(tmp_path, monkeypatch, rng):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--target=y", "--widths=4", "--trials=2", "--epochs=2"]
+    for folder in "a", "b", "a":
+        if not (path := tmp_path / folder / "data.csv").exists():
+            path.parent.mkdir()
+            pd.DataFrame(rng.normal(50, 9, (50, 3)), columns=[*"uvy"]).to_csv(path, index=False)
+        main(["double-descent", f"--dataset={folder}/data.csv", *flags])
+    first, _ = sorted(tmp_path.glob("runs/*"))
+    stored = bvdjax.load_run(first).to_pandas()
+    spread = pd.read_csv("a/data.csv").y.std()
+    assert stored.rmse[0] == pytest.approx(spread * stored.risk[0] ** 0.5, rel=0.25)
+
+    main(["evaluate", f"--run={first}", "--out=same.csv"])
+    assert pd.read_csv("same.csv").risk[0] == pytest.approx(stored.risk[0])
+    pd.read_csv("a/data.csv")[[*"yvu"]].assign(y=1e4).to_csv("far.csv", index=False)
+    main(["evaluate", f"--run={first}", "--test=far.csv", "--per_example", "--out=far_terms.csv"])
+    far = pd.read_csv("far_terms.csv")
+    assert len(far) == 50
+    scale = stored.rmse[0] / stored.risk[0] ** 0.5
+    np.testing.assert_allclose(scale * far.risk**0.5, 1e4 - 50, rtol=0.01)
 
 
 def test_a_failure_in_plotting_loses_no_results(unbroken, monkeypatch, capsys):
-    monkeypatch.setattr(plots, "save_figures", lambda run: 1 / 0)
+    monkeypatch.setattr(plots, "save_figures", lambda *_: 1 / 0)
     with pytest.raises(SystemExit):
         double_descent.main([*FLAGS, f"--out={unbroken}"])
     printed = capsys.readouterr()
     assert "results are safe" in printed.err
-    assert f"{numbers(unbroken).risk[0]:.4g}" in printed.out
-
-
-def test_plots_show_the_stored_numbers_and_literal_names(unbroken):
-    run = bvdjax.load_run(unbroken)
-    table = pd.concat([run.to_pandas()] * 3, ignore_index=True)
-    table = table.assign(width=[2, 8, 32], residual=[1.0, -2.0, -3.0], diverged=[0, 2, 0])
-    name = r"cost_$ 5% \frac $x"
-    run = bvdjax.Run(**vars(run) | {"name": name, "tables": {"results": table}})
-    figure, (ax,) = plots.panels()
-    assert plots.residual(run, ax) is ax
-    plots.caption(figure, run)
-    figure.draw_without_rendering()  # fails on text that is read as mathematics
-    lines = {line.get_label(): line for line in ax.lines}
-    np.testing.assert_array_equal(lines["|residual|"].get_ydata(), [1, 2, 3])
-    assert lines["sign change"].get_xdata()[0] == 4
-    assert list(lines["2 trials diverged"].get_xdata()) == [8]
-    assert Text()._preprocess_math(ax.get_title()) == (name, False)
+    assert "units' diversity" in printed.out
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "cross_entropy", "poisson"])
@@ -129,7 +145,7 @@ def test_the_default_recipe_learns_a_table(tmp_path, monkeypatch, rng, loss):
         ("--preset=mnsit", "Did you mean 'mnist'"),
         ("--dataset=cifar", "Did you mean 'cifar10'"),
         ("--trails=5", "Did you mean '--trials'"),
-        ("--trials=five", "takes whole numbers"),
+        ("--trials=five", "--trials=five"),
         ("--trials", "Missing value"),
         ("--widths=8,-1", "at least 1"),
         ("--widths=", "widths is empty"),
@@ -139,6 +155,9 @@ def test_the_default_recipe_learns_a_table(tmp_path, monkeypatch, rng, loss):
         ("--parameterization=meanfield", "Did you mean 'mean_field'"),
         ("--widths=100000000000", "GB free"),
         ("--loss=zero_one", "A network needs"),
+        ("--over=subsample=a", "Cannot read --over=subsample=a"),
+        ("--over=sampel=1", "Did you mean"),
+        ("--label_noise=1", "--corruption"),
         ("64", "Unexpected argument"),
     ],
 )
@@ -157,9 +176,20 @@ def test_a_long_run_on_a_cpu_says_so_at_the_start(monkeypatch, capsys, tmp_path)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("bvdjax.training.trainer.Trainer.run", interrupt)
+    monkeypatch.setattr("bvdjax.sweeps.opening.product_rate", lambda: 1e11)
     with pytest.raises(SystemExit):
-        main(["double-descent", "--widths=8", "--epochs=100000000", f"--out={tmp_path}"])
-    assert "days. Shrink it with --trials, --widths or --epochs" in capsys.readouterr().err
+        main(["double-descent", "--widths=8", "--epochs=2000000000", f"--out={tmp_path}"])
+    assert "this takes about" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_is_explained(monkeypatch, capsys, tmp_path):
+    def exhaust(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("bvdjax.training.trainer.Trainer.run", exhaust)
+    with pytest.raises(SystemExit):
+        main(["double-descent", "--widths=4", f"--out={tmp_path}"])
+    assert "error: Memory ran out" in capsys.readouterr().err
 
 
 def test_importing_and_help_load_nothing_heavy_and_change_nothing():
@@ -181,4 +211,4 @@ assert before.items() <= jax.config.values.items()
 """
     output = commands.finish(commands.start(code))
     assert all(name in output for name in bvdjax.PRESETS)
-    assert all(f"--{name}" in output for name in vars(bvdjax.Recipe()))
+    assert all(f"--{name}:" in output.replace("[no]", "") for name in vars(bvdjax.Recipe()))

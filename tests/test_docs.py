@@ -1,20 +1,22 @@
-"""The README, the docs, the notebooks and the docstrings run as they are written."""
+"""The README, the docs and the docstrings run as they are written."""
 
 import doctest
 import importlib
-import json
+import importlib.util
 import re
 import shlex
 
+import jax
 import pytest
 from commands import ROOT
 from matplotlib import pyplot
 
 from bvdjax.cli import flags
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = sorted(ROOT.glob("experiments/notebooks/*.ipynb"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("bvdjax/**/*.py")) if ">>>" in path.read_text("utf-8")]
+OPTIONAL = ("equinox", "keras", "mlxtend", "tensorboardX", "torch", "transformers")
+NNX_IMPORTS = jax.__version_info__ < (0, 12)  # flax.nnx 0.12.12 does not import on JAX 0.12
 
 
 @pytest.fixture(autouse=True)
@@ -25,20 +27,35 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def name(path):
-    return path.name
+    return str(path.relative_to(ROOT))
+
+
+def sections(page):
+    """The Python blocks under each heading that has some."""
+    parts = re.split(r"^##+ ", page.read_text("utf-8"), flags=re.M)
+    return [code for part in parts if (code := "".join(re.findall(r"```python\n(.*?)```", part, re.S)))]
+
+
+def lacking(code):
+    """The optional packages that the code imports and that are not installed."""
+    imported = " ".join(re.findall(r"^(?:from|import) .*", code, re.M))
+    missing = [p for p in OPTIONAL if p in imported and not importlib.util.find_spec(p)]
+    return missing + ["nnx"] * ("nnx" in imported and not NNX_IMPORTS)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=name
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if sections(p)],
+    ids=name,
 )
 def test_python_blocks(page):
+    """A section that needs a missing package is left out; if it is the first, so is the page."""
+    if missing := lacking(sections(page)[0]):
+        pytest.skip(f"needs {missing}")
     names = {"__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S):
-        try:
-            exec(compile(block, page.name, "exec"), names)
-        except ImportError:
-            if "from flax import nnx" not in block:  # which some releases of JAX break
-                raise
+    for code in sections(page):
+        if not lacking(code):
+            exec(compile(code, page.name, "exec"), names)
 
 
 def test_documented_commands_parse(monkeypatch):
@@ -51,10 +68,10 @@ def test_documented_commands_parse(monkeypatch):
 
     monkeypatch.setattr(flags, "parse", parse_only)
     text = "\n".join(page.read_text("utf-8") for page in PAGES)
-    found = re.findall(r"python -m ((?:experiments|benchmarks)\.\w+)([^`#|\n]*)", text)
-    found += [("bvdjax.cli.main", rest) for rest in re.findall(r"\bbvdjax (\S+ --[^`#|\n]*)", text)]
-    assert len(found) > 20
-    for module, rest in found:
+    commands = re.findall(r"python -m ((?:experiments|benchmarks)[.\w]+)([^`#|\n]*)", text)
+    commands += [("bvdjax.cli.main", c) for c in re.findall(r"\bbvdjax (\S+ --[^`#|\n]*)", text)]
+    assert len(commands) > 20
+    for module, rest in commands:
         monkeypatch.setattr("sys.argv", [module, *shlex.split(rest.replace("--help", ""))])
         with pytest.raises(Parsed):
             importlib.import_module(module).main()
@@ -66,22 +83,15 @@ def test_links_lead_to_files():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
-def test_notebooks_in_a_small_form(notebook):
-    names = {"__name__": "__main__"}
-    for cell in json.loads(notebook.read_text("utf-8"))["cells"]:
-        tags = cell["metadata"].get("tags", [])
-        if cell["cell_type"] == "code" and "colab" not in tags:
-            exec("".join(cell["source"]), names)
-        if "parameters" in tags:
-            names |= {"PRESET": "digits", "WIDTHS": [4], "TRIALS": 3, "EPOCHS": 2}
-    assert list(names["run"].to_pandas().trials) == [3]
-    assert any(ax.lines for n in pyplot.get_fignums() for ax in pyplot.figure(n).axes)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES, ids=name)
 def test_docstring_examples(source):
+    examples = re.sub(r"^\s*>>> ", "", source.read_text("utf-8"), flags=re.M)
     module = ".".join(source.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    failed, attempted = doctest.testmod(importlib.import_module(module))
-    assert attempted
-    assert not failed
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(importlib.import_module(module)):
+        if not lacking("".join(example.source for example in test.examples)):
+            runner.run(test)
+    assert not runner.failures
+    if not runner.tries:
+        pytest.skip(f"needs {lacking(examples)}")

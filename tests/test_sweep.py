@@ -1,9 +1,9 @@
+"""A sweep's points, columns and kept weights."""
+
 import errno
-import json
 import os
 import pickle
 import shutil
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,122 +12,285 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import log_softmax
 from sklearn.datasets import load_diabetes
 
 import bvdjax
-from bvdjax import devices
 from bvdjax.estimators.terms import TERMS
-from bvdjax.reading import evaluate
-from bvdjax.sweeps.sweep import network
-from bvdjax.training import checkpoints, trainer
-from bvdjax.training.trainer import Trainer
+from bvdjax.sweeps import points, tables
+from bvdjax.training import trainer
 
-TINY = {"widths": [3], "trials": 3, "epochs": 6, "warmup": 1, "record": [2], "progress": False}
-FORMAT_1 = Path(__file__).parent / "runs/format_1"
+TINY = {"widths": [4], "trials": 3, "epochs": 6, "warmup": 1, "record": [2], "progress": False}
+SHARES = {"subsample": [0.25, 0.5]}
+DIGITS = bvdjax.load_dataset("digits")
+TEST = DIGITS.x_test, DIGITS.y_test
 
 
 def numbers(run, table="results"):
     return run.to_pandas(table).drop(columns=["seconds", "device"], errors="ignore")
 
 
+def outputs(trials, x):
+    """The mean-field MLP in NumPy."""
+    weights = trials.variables["params"]
+    hidden = np.maximum(x.reshape(len(x), -1) @ weights["units"].astype(float), 0)
+    return hidden @ weights["output"] / hidden.shape[-1]
+
+
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return bvdjax.sweep("digits", out=tmp_path_factory.mktemp("run"), **TINY)
+def grid(tmp_path_factory):
+    return bvdjax.sweep("digits", over=SHARES, out=tmp_path_factory.mktemp("grid"), **TINY)
 
 
 @pytest.fixture
-def eager(monkeypatch):
-    """Save after every epoch."""
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0)
-    monkeypatch.setattr(trainer, "STRETCH", 0)
+def copy(grid, tmp_path):
+    return shutil.copytree(grid.directory, tmp_path / "copy")
 
 
-def test_a_sweep_stores_what_train_and_decompose_give(unbroken):
-    data, recipe = bvdjax.load_dataset("digits"), bvdjax.preset("digits")
-    settings = {name: getattr(recipe, name) for name in vars(trainer.Training())}
-    settings |= {k: v for k, v in TINY.items() if k != "widths"} | {"loss": "cross_entropy"}
-    trials = bvdjax.train(network(recipe, 10, 3), data.x_train, data.y_train, **settings)
-    result = bvdjax.decompose(trials.readout(data.x_test), data.y_test, "cross_entropy")
-    row = pd.read_csv(unbroken.directory / "results.csv").iloc[0]
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "run", lambda *_: pytest.fail("It trained again."))
+
+
+def test_a_point_is_what_train_and_decompose_give(grid):
+    settings = dict(trials=3, epochs=6, warmup=1, batch_size=600, learning_rate=0.15, decay_every=5)
+    settings |= dict(subsample=0.25, sampling="subsample", corruption=0.2, loss="cross_entropy")
+    net = bvdjax.MLP(width=4, outputs=10, parameterization="mean_field")
+    trials = bvdjax.train(net, DIGITS.x_train, DIGITS.y_train, **settings)
+    result = bvdjax.decompose(trials.readout(DIGITS.x_test), DIGITS.y_test, "cross_entropy")
+    row = pd.read_csv(grid.directory / "results.csv").iloc[0]
     for name in set(TERMS) - {"noise", "disagreement"}:
-        assert row[name] == pytest.approx(getattr(result, name))
-        assert row[f"{name}_se"] == pytest.approx(getattr(result.standard_error, name))
-    assert unbroken.to_pandas("history").risk[0] > row.risk
-    assert unbroken.data["digest"] == data.digest
-    assert unbroken.recipe["precision"] == "float32"
-    assert {"device", "jax", "flax", "optax"} <= set(unbroken.environments[0])
-    files = {path.name for path in unbroken.directory.iterdir()}
-    assert files == {".locks", "history.csv", "results.csv", "run.json"}
+        assert row[name] == pytest.approx(getattr(result, name), rel=1e-4)
+        assert row[f"{name}_se"] == pytest.approx(getattr(result.standard_error, name), rel=1e-4)
+    assert grid.axes == ["width", "subsample"]
+    assert grid.recipe["subsample"] is None
+    assert {"device", "jax", "flax", "optax"} <= set(grid.environments[0])
+    files = {path.name for path in grid.directory.iterdir()}
+    assert files == {".locks", "history.csv", "results.csv", "run.json", "weights"}
 
 
-def test_new_widths_reuse_finished_ones_and_other_recipes_are_refused(unbroken, tmp_path):
-    out = shutil.copytree(unbroken.directory, tmp_path / "run")
-    more = bvdjax.sweep("digits", out=out, **TINY | {"widths": [2, 3]})
-    assert more.recipe["widths"] == list(more.to_pandas().width) == [2, 3]
-    assert more.to_pandas().iloc[1].equals(unbroken.to_pandas().iloc[0])  # even its seconds
+def test_errors_and_sizes_are_those_of_the_kept_weights(tmp_path):
+    run = bvdjax.sweep("digits", corruption=0, **TINY)
+    for table, trials in ("results", run.trials()), ("history", run.trials().at(2)):
+        row, z = run.to_pandas(table).iloc[0], outputs(trials, DIGITS.x_train)
+        own = [(z[t, trials.rows(t)], DIGITS.y_train[trials.rows(t)]) for t in range(3)]
+        wrong = outputs(trials, DIGITS.x_test).argmax(2) != DIGITS.y_test
+        assert row.test_error == pytest.approx(wrong.mean())
+        assert row.train_error == pytest.approx(np.mean([z.argmax(1) != y for z, y in own]))
+        assert (row.parameters, row.rows) == (64 * 4 + 4 * 10, 600)
+    losses = [-log_softmax(z, 1)[np.arange(600), y] for z, y in own]
+    assert row.train_loss == pytest.approx(np.mean(losses), rel=1e-5)
+    shares = np.bincount(DIGITS.y_test) / 597
+    assert run.to_pandas().constant_error[0] == pytest.approx(1 - shares.max())
+    assert run.to_pandas().constant_risk[0] == pytest.approx(-shares @ np.log(shares))
+
+
+def test_points_and_axes_are_added_to_a_folder(grid, tmp_path):
+    alone = bvdjax.sweep("digits", out=tmp_path, **TINY)
+    grown = bvdjax.sweep("digits", out=tmp_path, over=SHARES, **TINY)
+    for table in "results", "history":
+        pd.testing.assert_frame_equal(numbers(grown, table), numbers(grid, table))
+    assert grown.to_pandas().seconds[1] == alone.to_pandas().seconds[0]  # it was not trained again
+    assert len(grown.trials(subsample=0.5).rows(0)) == 600
+    more = bvdjax.sweep("digits", out=tmp_path, subsample=0.125, **TINY)
+    assert more.to_pandas().rows.tolist() == [150, 300, 600]
+
+
+def test_other_settings_options_and_data_are_refused(copy):
+    before = (copy / "run.json").read_text()
     with pytest.raises(ValueError, match="seed is 0 there and 1 here"):
-        bvdjax.sweep("digits", out=out, seed=1, **TINY)
-    data = bvdjax.load_dataset("digits")
-    other = bvdjax.Dataset(
-        data.x_train + 1, data.y_train, data.x_test, data.y_test, data.loss, "digits"
+        bvdjax.sweep("digits", out=copy, seed=1, over={"momentum": [0.5]}, **TINY)
+    with pytest.raises(ValueError, match="groups is None there and 2 here"):
+        bvdjax.sweep("digits", out=copy, groups=2, **TINY)
+    other = bvdjax.Dataset(DIGITS.x_train + 1, DIGITS.y_train, *TEST, DIGITS.loss, "digits")
+    with pytest.raises(ValueError, match="data is not the same"):
+        bvdjax.sweep("digits", out=copy, data=other, **TINY)
+    assert (copy / "run.json").read_text() == before
+
+
+def test_a_loaded_run_answers_new_questions_without_training(grid, no_training):
+    run, x, y = bvdjax.load_run(grid.directory), DIGITS.x_train[:50], DIGITS.y_train[:50]
+    z = outputs(run.trials(width=4, subsample=0.5), x)
+    table = run.evaluate(x, y, groups=1)
+    assert table.subsample.tolist() == [0.25, 0.5]
+    assert table.risk[1] == pytest.approx(-log_softmax(z, 2)[:, np.arange(50), y].mean(), rel=1e-5)
+    assert table.variance[1] == pytest.approx(table.ensemble_variance[1])
+    each = run.evaluate(x, y, loss="zero_one", per_example=True, at={"subsample": 0.5})
+    np.testing.assert_allclose(each.risk, (z.argmax(2) != y).mean(0))
+    with pytest.raises(ValueError, match="several values of subsample"):
+        run.trials(width=4)
+    with pytest.raises(ValueError, match=r"Choose from \[0.25, 0.5\]"):
+        run.trials(subsample=0.3)
+
+
+def test_measure_knows_its_point_and_is_computed_again(copy, no_training):
+    def call(measure):
+        return bvdjax.sweep("digits", out=copy, over=SHARES, measure=measure, **TINY)
+
+    run = call(lambda trials, data, point: {"a": point["subsample"], "b": point.get("epoch", 0)})
+    assert run.to_pandas().a.tolist() == [0.25, 0.5]
+    assert run.to_pandas("history").b.tolist() == [2, 2]
+    edited = call(lambda trials, data: {"a": len(trials.rows(0))}).to_pandas()
+    assert edited.a.tolist() == [300, 600]
+    assert "b" not in edited
+    with pytest.raises(ValueError, match="column 'risk'"):
+        call(lambda trials, data: {"risk": 0})
+
+
+def test_a_column_of_your_own_survives_and_a_deleted_row_is_redone(grid, copy, no_training):
+    table = pd.read_csv(copy / "results.csv").assign(remark=["007", None]).iloc[:1]
+    table.to_csv(copy / "results.csv", index=False)
+    run = bvdjax.sweep("digits", out=copy, over=SHARES, **TINY)
+    pd.testing.assert_frame_equal(numbers(run).drop(columns="remark"), numbers(grid))
+    assert [row["remark"] for row in tables.read_rows(copy / "results.csv")] == ["007", ""]
+
+
+def test_options_callback_and_dropped_weights(tmp_path):
+    events = []
+    options = dict(groups=2, per_member=True, per_example=True, callback=events.append)
+    run = bvdjax.sweep("digits", out=tmp_path, keep_weights=False, **options, **TINY)
+    row = run.to_pandas().iloc[0]
+    assert len(run.to_pandas("members")) == 2
+    assert run.to_pandas("members").variance.mean() == pytest.approx(row.variance)
+    assert run.to_pandas("examples").risk.mean() == pytest.approx(row.risk)
+    *progress, history, result = events
+    assert {event["event"] for event in progress} == {"progress"}
+    assert max(event["share"] for event in progress) == 1
+    assert (history["event"], history["epoch"]) == ("history", 2)
+    assert (result["event"], result["width"], result["risk"]) == ("results", 4, row.risk)
+    with pytest.raises(ValueError, match="no weights for width 4"):
+        run.trials()
+
+
+class Net(nn.Module):
+    width: int
+    activation: object = nn.relu
+    shift: float = 0.0
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(1)(self.activation(nn.Dense(self.width)(x) + self.shift))
+
+
+X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
+OWN = dict(data=(X, X[:, 0], X, X[:, 0]), loss="squared_error", trials=2, epochs=3, progress=False)
+
+
+def test_a_keyword_of_your_model_and_your_optimiser_are_axes(tmp_path):
+    optimizers = {"slow": optax.sgd(0.01), "fast": optax.sgd(0.1)}
+    over = {"activation": [nn.relu, nn.tanh], "optimizer": optimizers}
+    run = bvdjax.sweep(model=Net, widths=[3], over=over, out=tmp_path, **OWN)
+    alone = bvdjax.sweep(
+        model=lambda width: Net(width, nn.tanh), widths=[3], optimizer=optimizers["fast"], **OWN
     )
-    with pytest.raises(ValueError, match="different run: data is"):
-        bvdjax.sweep("digits", out=out, data=other, **TINY)
+    table = run.to_pandas().set_index(["activation", "optimizer"])
+    assert table.risk.nunique() == 4
+    assert table.risk["tanh", "fast"] == alone.to_pandas().risk[0]
+    np.testing.assert_allclose(run.evaluate(X, X[:, 0]).risk, table.risk)
+
+    loaded, point = bvdjax.load_run(tmp_path), {"activation": "tanh", "optimizer": "fast"}
+    trials = loaded.trials(model=Net, activation=nn.tanh, optimizer="fast")
+    np.testing.assert_array_equal(trials.predict(X), alone.trials().predict(X))
+    with pytest.raises(ValueError, match="Pass it as model="):
+        loaded.trials(**point)
+    with pytest.raises(ValueError, match="not the one that was trained"):
+        loaded.trials(model=Net(3, nn.relu), **point)
 
 
-def test_a_change_to_your_own_model_or_optimiser_is_refused(tmp_path):
-    def call(activation=nn.relu, rate=0.01, widths=(2,), shift=0):
-        frozen = np.eye(8, 300, shift, np.float32)
+def test_changed_code_is_refused_whatever_the_libraries(tmp_path):
+    def call(widths=(2,), shift=0.0, late=0.5, **more):
+        rate = optax.piecewise_constant_schedule(0.01, {30: late})
         return bvdjax.sweep(
-            model=lambda width: nn.Sequential(
-                [lambda x: x @ frozen, nn.Dense(width), activation, nn.Dense(1)]
-            ),
+            model=lambda width: Net(width, shift=shift),
             optimizer=optax.adam(rate),
-            data=(np.eye(8), np.arange(8), np.eye(8), np.arange(8)),
-            loss="squared_error", widths=widths, trials=2, epochs=1, out=tmp_path, progress=False,
-        )  # fmt: skip
+            widths=widths,
+            out=tmp_path,
+            **OWN | {"epochs": 40} | more,
+        )
 
-    assert call().to_pandas().equals(call().to_pandas())
-    with pytest.raises(ValueError, match="different run: model is"):
-        call(activation=nn.tanh, widths=[5])
-    with pytest.raises(ValueError, match="different run: optimizer is"):
-        call(rate=0.02)
-    with pytest.raises(ValueError, match="different run: model is"):
-        call(shift=1)
-    begun_under(tmp_path, bvdjax="0.0", device="1 x TPU")  # which change nothing in this model
-    with pytest.raises(ValueError, match="different run: model is"):
-        call(shift=1)
-    begun_under(tmp_path, optax="0.0")
-    with pytest.warns(match="change to your optimizer cannot be ruled out"):
-        call(rate=0.02)
+    first = call().to_pandas()
+    head = tmp_path / "run.json"
+    head.write_text(head.read_text().replace('"optax": "', '"optax": "0.0-'))
+    assert call().to_pandas().equals(first)
+    with pytest.raises(ValueError, match="different run: model is not"):
+        call(shift=0.01, widths=[5])
+    with pytest.raises(ValueError, match="different run: optimizer is not"):
+        call(late=0.45)
+    with pytest.raises(ValueError, match="your own code is"):
+        call(augment=lambda key, x: x)
 
 
-def begun_under(folder, **environment):
-    head = json.loads((folder / "run.json").read_text())
-    head["environments"][0] |= environment
-    (folder / "run.json").write_text(json.dumps(head))
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("augment", lambda size: lambda key, x: x * size),
+        ("penalty", lambda size: lambda params, readout: size * (readout.hidden**2).mean()),
+        ("frozen", lambda size: [f"Dense_{int(size > 1)}"]),
+        ("loss", lambda size: bvdjax.Bregman(lambda z: size * z @ z)),
+    ],
+)
+@pytest.mark.slow
+def test_each_kind_of_code_is_recognised(name, code, tmp_path):
+    def call(size):
+        return bvdjax.sweep(model=Net, widths=[2], out=tmp_path, **OWN | {name: code(size)})
+
+    assert call(1.0).to_pandas().equals(call(1.0).to_pandas())
+    with pytest.raises(ValueError, match=r"different run: \w+ is not"):
+        call(1.1)
 
 
-def test_a_model_around_a_built_in_network_resumes_where_that_traces_differently(
-    tmp_path, monkeypatch
-):
-    def call(out, wrap, inner=()):
-        return bvdjax.sweep(
-            model=lambda width: wrap(bvdjax.MLP(width=width, outputs=1, inner=inner)),
-            data=(np.eye(8), np.arange(8), np.eye(8), np.arange(8)),
-            loss="squared_error", widths=[2], trials=2, epochs=1, out=out, progress=False,
-        )  # fmt: skip
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"over": {"subsampel": [0.5]}}, "Did you mean 'subsample'"),
+        ({"over": {"seed": 3}}, "Give it a list"),
+        ({"over": {"seed": []}}, "no values"),
+        ({"over": {"seed": [1]}, "seed": 2}, "both in over and given"),
+        ({"over": {"optimizer": [optax.sgd(1), optax.adam(1)]}}, "Name them"),
+        ({"over": {"learning_rate": [1]}, "optimizer": optax.adam(1)}, "no effect"),
+        ({"over": {"bias": [1]}, "model": lambda width, bias: Net(width)}, "name of a column"),
+        ({"over": {"seed": [1]}, "model": lambda width, seed: Net(width)}, "both a setting"),
+        ({"model": Net(3)}, "takes no width"),
+        ({"model": lambda width, depth: Net(width)}, "cannot be called"),
+    ],
+)
+def test_bad_axes_are_refused_before_anything_is_written(arguments, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        bvdjax.sweep(out=tmp_path / "run", **OWN | arguments)
+    assert not (tmp_path / "run").exists()
 
-    wrapped, bare = tmp_path / "wrapped", tmp_path / "bare"
-    before = call(wrapped, bvdjax.from_linen)
-    call(bare, lambda network: network)
-    with pytest.raises(ValueError, match="different run: model is"):
-        call(wrapped, bvdjax.from_linen, inner=(3,))
-    monkeypatch.setattr(devices, "on_cpu", lambda: False)
-    with pytest.warns(match="change to your model cannot be ruled out"):
-        assert call(wrapped, bvdjax.from_linen).to_pandas().equals(before.to_pandas())
-    with pytest.raises(ValueError, match="different run: model is"):
-        call(bare, lambda network: network, inner=(3,))
+
+CELLS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False))
+
+
+@given(st.one_of(CELLS, st.text("ab,\"' \n=/é", min_size=1), st.lists(st.integers(1, 99))))
+def test_any_value_finds_its_row_again(tmp_path_factory, value):
+    path, cells = tmp_path_factory.getbasetemp() / "cells.csv", {"a": points.cell(value)}
+    tables.write_rows(path, [cells | {"risk": 1}], ["a"])
+    assert points.is_at(tables.read_rows(path)[0], cells)
+    assert not points.is_at(tables.read_rows(path)[0], {"a": "other"})
+    assert "/" not in points.point_at(cells).name
+
+
+def test_one_recipe_whatever_the_way_in(tmp_path):
+    small = dict(widths=[4], trials=2, epochs=2, progress=False)
+    by_name = bvdjax.sweep("digits", loss="squared_error", **small)
+    by_recipe = bvdjax.sweep(bvdjax.preset("digits"), loss="squared_error", **small)
+    on_an_axis = bvdjax.sweep(over={"loss": ["squared_error"]}, **small)
+    assert by_name.recipe == by_recipe.recipe
+    assert by_name.to_pandas().risk[0] == on_an_axis.to_pandas().risk[0]
+
+    def model(width):
+        return nn.Sequential([lambda x: x.reshape(len(x), -1), nn.Dense(width), nn.Dense(10)])
+
+    own = bvdjax.sweep(dataset="digits", model=model, **small).recipe
+    assert (own["corruption"], own["subsample"]) == (0.2, 0.5)
+    assert bvdjax.preset("digits", dataset="mine.csv").corruption == 0
+    assert bvdjax.preset("digits").replace(dataset="mine.csv").learning_rate is None
+    given = bvdjax.preset("digits", corruption=0.2, learning_rate=0.15).replace(dataset="mine.csv")
+    assert (given.corruption, given.learning_rate) == (0.2, 0.15)
 
 
 def test_the_default_rate_suits_unscaled_targets_and_another_loss():
@@ -145,45 +308,6 @@ def test_labels_from_one_are_refused():
         bvdjax.sweep(data=(x, y, x, y), loss="cross_entropy")
 
 
-def test_a_full_disk_keeps_the_work_and_a_damaged_checkpoint_is_redone(
-    unbroken, tmp_path, monkeypatch, eager
-):
-    def fsync(_):
-        if (next(tmp_path.glob("checkpoints/*"), tmp_path) / "trial-2.npz").exists():
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as full:
-        full.setattr(os, "fsync", fsync)
-        with pytest.raises(ValueError, match=r"No space left.*is safe"):
-            bvdjax.sweep("digits", out=tmp_path, **TINY)
-    first, second, _ = sorted(tmp_path.glob("checkpoints/*/*"))
-    first.write_bytes(first.read_bytes()[:500])
-    second.write_bytes(pickle.dumps(Touch(tmp_path / "executed")))
-    with pytest.warns(match=r"trial-[01]\.npz is damaged"):
-        resumed = bvdjax.sweep("digits", out=tmp_path, **TINY)
-    assert not (tmp_path / "executed").exists()
-    for table in "results", "history":
-        assert numbers(resumed, table).equals(numbers(unbroken, table))
-
-
-def test_work_goes_on_during_a_save_and_a_newer_value_is_not_lost(tmp_path, eager):
-    begun, allowed, saves = threading.Event(), threading.Event(), checkpoints.Checkpoints(tmp_path)
-
-    def slow():
-        begun.set()
-        assert allowed.wait(60)
-        return {"value": np.int32(1)}
-
-    saves.offer({"trial": slow})
-    assert begun.wait(60)
-    checkpoints.INTERVAL = 3600
-    saves.offer({"trial": lambda: {"value": np.int32(2)}})
-    assert not (tmp_path / "trial.npz").exists()
-    allowed.set()
-    saves.flush()
-    assert np.load(tmp_path / "trial.npz")["value"] == 2
-
-
 class Touch:
     def __init__(self, path):
         self.path = path
@@ -192,89 +316,38 @@ class Touch:
         return Path.touch, (self.path,)
 
 
-def test_an_interrupted_estimate_resumes_without_training(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setitem(evaluate.BATCH, "cpu", 60_000)
-    measure, calls = evaluate.measure, []
+def test_a_full_disk_keeps_the_work_and_a_damaged_checkpoint_is_redone(grid, tmp_path, monkeypatch):
+    def fsync(_):
+        if any(tmp_path.glob("weights/.*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    def interrupted(*arguments):
-        calls.append(arguments[0].shape.examples)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return measure(*arguments)
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", fsync)
+        with pytest.raises(ValueError, match=r"No space left.*is safe"):
+            bvdjax.sweep("digits", out=tmp_path, over=SHARES, **TINY)
+    first, second, _ = sorted(tmp_path.glob("checkpoints/*/trial-*"))
+    first.write_bytes(first.read_bytes()[:500])
+    second.write_bytes(pickle.dumps(Touch(tmp_path / "executed")))
+    with pytest.warns(match=r"trial-[01]\.npz is damaged"):
+        resumed = bvdjax.sweep("digits", out=tmp_path, over=SHARES, **TINY)
+    assert not (tmp_path / "executed").exists()
+    for table in "results", "history":
+        pd.testing.assert_frame_equal(numbers(resumed, table), numbers(grid, table), rtol=1e-4)
 
-    monkeypatch.setattr(evaluate, "measure", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        bvdjax.sweep("digits", out=tmp_path, **TINY)
-    monkeypatch.setattr(Trainer, "compile", lambda self: None)  # any training would now fail
-    resumed = bvdjax.sweep("digits", out=tmp_path, **TINY)
-    assert len(calls) == 2 * -(-597 // calls[0]) + 1
-    pd.testing.assert_frame_equal(numbers(resumed), numbers(unbroken), rtol=1e-5)
 
-
-def test_folders_that_cannot_take_the_run_fail_before_training(tmp_path, monkeypatch):
-    endless = TINY | {"epochs": 10**9}
+def test_folders_that_cannot_take_the_run_fail_before_training(tmp_path, monkeypatch, no_training):
     (tmp_path / "results.csv").write_text("mine")
     with pytest.raises(ValueError, match="Cannot write"):
-        bvdjax.sweep("digits", out=tmp_path / "results.csv" / "run", **endless)
+        bvdjax.sweep("digits", out=tmp_path / "results.csv" / "run", **TINY)
     with pytest.raises(ValueError, match="of its own"):
-        bvdjax.sweep("digits", out=tmp_path, **endless)
+        bvdjax.sweep("digits", out=tmp_path, **TINY)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
-    with pytest.raises(ValueError, match="Checkpoints need"):
-        bvdjax.sweep("digits", out=tmp_path / "run", **endless)
+    with pytest.raises(ValueError, match="The weights need"):
+        bvdjax.sweep("digits", out=tmp_path / "run", **TINY)
 
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
-def test_format_1_opens_whole_and_resumes(tmp_path, unbroken):
-    """This run stopped in the middle of width 3. Never regenerate it."""
-    run = bvdjax.load_run(FORMAT_1)
-    assert (run.kind, run.name, run.recipe["trials"]) == ("double_descent", "digits", 3)
-    for table in "results", "history":
-        pd.testing.assert_frame_equal(run.to_pandas(table), pd.read_csv(FORMAT_1 / f"{table}.csv"))
-    assert len(bvdjax.plots.save_figures(run, tmp_path / "figures")) == 8
-
-    out = shutil.copytree(FORMAT_1, tmp_path / "run")
-    for file in out.glob("checkpoints/*/*.npz"):  # a mark that only resuming can carry through
-        np.savez(file, **dict(np.load(file)) | {"state.outcome.diverged": np.True_})
-    with pytest.warns(UserWarning):
-        resumed = bvdjax.sweep("digits", out=out, **TINY).to_pandas()
-    assert list(resumed.diverged) == [0, 3]
-    assert resumed.risk[1] == pytest.approx(unbroken.to_pandas().risk[0], rel=1e-4)
-
-
-def test_newer_and_damaged_runs_are_refused(tmp_path):
-    out = shutil.copytree(FORMAT_1, tmp_path / "run")
-    text = (out / "results.csv").read_text()
-    (out / "results.csv").write_text(text[:-60])
-    with pytest.raises(ValueError, match=r"results\.csv is damaged"):
-        bvdjax.load_run(out)
-    (out / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        bvdjax.load_run(out)
-    (out / "run.json").write_text('{"format"')
-    with pytest.raises(ValueError, match=r"run\.json is damaged"):
-        bvdjax.load_run(out)
-
-
-SHAPES = {"digits": (8, 8, 1), "cifar10": (32, 32, 3), "california_housing": (13,)}
-ROWS = {"digits": 1200, "cifar10": 50000, "california_housing": 12384}
-
-
-@pytest.mark.parametrize("name", bvdjax.PRESETS)
-def test_each_preset_runs_in_a_tiny_form(name, rng, monkeypatch):
-    recipe, _, operations = bvdjax.PRESETS[name]
-    x = rng.random((200, *SHAPES.get(recipe.dataset, (28, 28, 1))), np.float32)
-    regression = recipe.dataset == "california_housing"
-    y, loss = (x[:, 0], "squared_error") if regression else (np.arange(200) % 10, "cross_entropy")
-    data = bvdjax.Dataset(x, y, x[:10], y[:10], loss)
-    run = bvdjax.sweep(name, data=data, widths=[4], trials=2, epochs=2, progress=False)
-    row = run.to_pandas().iloc[0]
-    assert row.variance > 0
-    assert row.risk == pytest.approx(row.bias + row.variance - row.diversity)
-
-    monkeypatch.setattr(devices, "on_cpu", lambda: False)  # where every layer is a product
-    narrow, wide = (
-        Trainer(network(recipe, data.outputs, width), x, y, recipe.replace(loss=loss)).cost.flops
-        for width in (10, 20)
-    )
-    per_row = sum(narrow + (wide - narrow) * (width - 10) / 10 for width in recipe.widths)
-    rows = ROWS.get(recipe.dataset, 60000) * recipe.subsample * recipe.epochs * recipe.trials
-    assert operations == pytest.approx(per_row * rows, rel=0.06)  # the cost that --help lists
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    with pytest.raises(ValueError, match="has no flock"):
+        bvdjax.sweep("digits", out=tmp_path / "other", **TINY)

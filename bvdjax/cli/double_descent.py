@@ -7,11 +7,16 @@ overrides one field of the preset. The same command resumes a run that was stopp
 """
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import bvdjax
+from bvdjax import checks
 from bvdjax.cli import flags
-from bvdjax.sweeps.recipe import PRESETS, Recipe, preset
+from bvdjax.cli.plot import draw
+from bvdjax.sweeps.formats import has_head, read_head
+from bvdjax.sweeps.recipe import PRESETS, SETTINGS, Recipe, preset
 from bvdjax.training.settings import duration, setting
 
 CPU_RATE = 1e11  # operations a second that two cores sustain in training
@@ -20,48 +25,85 @@ CPU_RATE = 1e11  # operations a second that two cores sustain in training
 @dataclasses.dataclass(frozen=True)
 class Options:
     preset: str | None = setting(None, "One of the presets below.")
+    over: list[str] | None = setting(
+        None, "Sweep a setting beside the widths, as in --over=subsample=0.25,0.5."
+    )
     data_dir: str | None = setting(None, "Read datasets from this folder instead of downloading.")
     out: str | None = setting(None, "The run's folder. By default under runs/, named by the flags.")
+    keep_weights: bool = setting(True, "Keep the weights, for `bvdjax evaluate`. On by default.")
+    checkpoint_dir: str | None = setting(
+        None, "Save unfinished work here, not in the run's folder."
+    )
+    save_every: float = setting(30, "The least seconds between saves of unfinished work; 30.")
     distributed: bool = setting(False, "Join the other hosts of a Slurm, MPI or TPU pod job.")
 
 
 def _presets() -> str:
-    lines = ["Presets, with their floating-point operations and rough time on two CPU cores:"]
+    lines = ["\nPresets, with their floating-point operations and rough time on two CPU cores:"]
     for name, (_, about, operations) in PRESETS.items():
         lines.append(f"  {name:28} {operations:.1e} {duration(operations / CPU_RATE):>11}  {about}")
     return "\n".join(lines)
 
 
-def folder(name: str | None, recipe: Recipe) -> Path:
-    """Where a recipe is stored by default: named by its preset and by how it departs from it."""
+def parse_axes(texts: Collection[str]) -> dict[str, list[Any]]:
+    """`over`, from flags such as `subsample=0.25,0.5`. A list within one value is joined by `+`."""
+    over: dict[str, list[Any]] = {}
+    for text in texts:
+        name, _, values = text.partition("=")
+        name = "widths" if name == "width" else name
+        checks.one_of("setting for --over", name, SETTINGS)
+        parser, parts = flags.parser_for(Recipe, name), [v.strip() for v in values.split(",") if v]
+        if name == "widths":
+            parser = flags.parser_for(Recipe, "trials")
+        elif isinstance(getattr(Recipe, name), tuple):
+            parts = [part.replace("+", ",") for part in parts]
+        try:
+            over.setdefault(name, []).extend(parser.parse(part) for part in parts)
+        except ValueError as error:
+            raise ValueError(f"Cannot read --over={text} ({error}). See --help.") from None
+    return over
+
+
+def folder(
+    name: str | None, recipe: Recipe, over: dict[str, list[Any]], data_dir: str | None
+) -> Path:
+    """Where a run is stored by default: named by its preset and by how it departs from it."""
     base = preset(name) if name else preset(dataset=recipe.dataset)
-    changes = {k: v for k, v in vars(recipe).items() if v != getattr(base, k) and k != "widths"}
-    return flags.default_folder(name or Path(recipe.dataset.replace(":", "-")).stem, changes)
+    changes = {
+        k: v for k, v in recipe.settings().items() if v != getattr(base, k) and k != "widths"
+    }
+    if others := tuple(sorted(set(over) - {"widths"})):
+        changes["over"] = others
+    path = flags.default_folder(name or Path(recipe.dataset.replace(":", "-")).stem, changes)
+    if has_head(path) and Path(recipe.dataset).suffix:  # another file may have the same stem
+        from bvdjax.sweeps.study import dataset_of
+
+        first_point = recipe.replace(**{axis: values[0] for axis, values in over.items() if values})
+        digest = dataset_of(first_point, data_dir).digest
+        if digest not in read_head(path).digests.values():
+            return path.with_name(f"{path.name}-{digest[:8]}")
+    return path
 
 
 @flags.plain_errors()
 def main(argv: list[str] | None = None) -> None:
     given = flags.parse(argv, __doc__, Options, Recipe, epilogue=_presets())
     options = Options(**{k: given.pop(k) for k in vars(Options()) if k in given})
-    recipe = preset(options.preset, **given)
-
-    import jax
-
+    recipe, over = preset(options.preset, **given), parse_axes(options.over or ())
     if options.distributed:
-        jax.distributed.initialize()
-    out = options.out or folder(options.preset, recipe)
-    run = bvdjax.sweep(recipe, out=out, data_dir=options.data_dir, name=options.preset)
-    if jax.process_index() == 0:
-        report(run)
+        bvdjax.join_hosts()
+    run = bvdjax.sweep(
+        options.preset,
+        over=over,
+        out=options.out or folder(options.preset, recipe, over, options.data_dir),
+        data_dir=options.data_dir,
+        keep_weights=options.keep_weights,
+        checkpoint_dir=options.checkpoint_dir,
+        save_every=options.save_every,
+        **given,
+    )
 
+    from bvdjax.training import hosts
 
-def report(run: "bvdjax.Run") -> None:
-    print(run)
-    try:
-        bvdjax.plots.save_figures(run)
-    except Exception as error:
-        raise ValueError(
-            f"The results are safe in {run.directory}, but drawing them failed ({error}). Run the "
-            "same command to draw them again."
-        ) from error
-    print(f"Results and figures are in {run.directory}")
+    if hosts.is_leader():
+        draw([run])

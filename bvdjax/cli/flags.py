@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import re
 import sys
-import textwrap
 import typing
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,50 +16,70 @@ from absl import flags
 from bvdjax import checks
 from bvdjax.training.settings import setting as setting
 
+_PARSERS = {int: flags.IntegerParser(), float: flags.FloatParser(), bool: flags.BooleanParser()}
+_flag_names: set[str] = set()  # of the commands that have been started
+
+
+class _TupleParser(flags.ArgumentParser[tuple[Any, ...]]):
+    """Values separated by commas."""
+
+    def __init__(self, kind: type) -> None:
+        self._each = _PARSERS.get(kind, flags.ArgumentParser())
+
+    def parse(self, argument: str) -> tuple[Any, ...]:
+        return tuple(self._each.parse(part) for part in flags.ListParser().parse(argument) if part)
+
+
+def parser_for(settings: type, name: str) -> flags.ArgumentParser[Any]:
+    """What reads the text of a field's flag."""
+    hint = _hints(settings)[name]
+    kind = next((kind for kind in (*typing.get_args(hint), hint) if kind in _PARSERS), str)
+    if typing.get_origin(hint) is tuple:
+        return _TupleParser(kind)
+    return _PARSERS.get(kind, flags.ArgumentParser())
+
+
+def _hints(settings: type) -> dict[str, Any]:
+    return typing.get_type_hints(settings, localns={"Loss": str})  # a flag can only name a loss
+
 
 def parse(
     argv: Sequence[str] | None, about: str, *settings: type, epilogue: str = ""
 ) -> dict[str, Any]:
-    """The flags that were given, by name. Each field of the `settings` dataclasses is a flag.
+    """The flags that were given, by name. Each `setting` of the dataclasses is a flag.
 
-    A field's help is its `metadata["help"]`. Tuples are written with commas.
+    A tuple is written with commas, and a list by repeating its flag.
     """
     argv = list(sys.argv[1:] if argv is None else argv)
-    hints = {name: hint for kind in settings for name, hint in typing.get_type_hints(kind).items()}
-    helps = {f.name: f.metadata["help"] for kind in settings for f in dataclasses.fields(kind)}
-    if {"-h", "--help"} & set(argv):
-        indent = " " * (max(map(len, helps)) + 6)
-        lines = (
-            textwrap.fill(f"  --{name}".ljust(len(indent)) + text, 100, subsequent_indent=indent)
-            for name, text in helps.items()
-        )
-        print(about.strip(), "\nFlags:", *lines, *([f"\n{epilogue}"] if epilogue else []), sep="\n")
-        raise SystemExit(0)
     values = flags.FlagValues()  # our own, since a host program may have flags of the same names
-    for name, text in helps.items():
-        define: Any = flags.DEFINE_bool if hints[name] is bool else flags.DEFINE_string
-        define(name, None, text, flag_values=values)
+    for kind in settings:
+        for field in dataclasses.fields(kind):
+            if "help" in field.metadata:
+                _define(kind, field.name, field.metadata["help"], values)
+    _flag_names.update(values)
+    if {"-h", "--help"} & set(argv):
+        print(about.strip(), values.get_help().partition(":")[2], epilogue, sep="\n")
+        raise SystemExit(0)
     try:
         _, *stray = values(["bvdjax", *argv])
     except flags.UnrecognizedFlagError as error:
-        checks.one_of("flag", f"--{error.flagname}", (f"--{name}" for name in helps))
+        checks.one_of("flag", f"--{error.flagname}", (f"--{name}" for name in values))
         raise
     except flags.Error as error:
         raise ValueError(f"{error}. See --help.") from None
     if stray:
-        raise ValueError(f"Unexpected argument {stray[0]!r}. Write flags as --widths=8,64.")
-    return {n: _convert(n, values[n].value, hints[n]) for n in helps if values[n].present}
+        raise ValueError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
+    return {name: values[name].value for name in values if values[name].present}
 
 
-def _convert(name: str, text: Any, hint: Any) -> Any:
-    kind = next((k for k in (*typing.get_args(hint), hint) if k in (int, float, bool)), str)
-    try:
-        if typing.get_origin(hint) is tuple:
-            return tuple(kind(part.strip()) for part in text.split(",") if part.strip())
-        return kind(text)
-    except ValueError:
-        wanted = "whole numbers" if kind is int else "numbers"
-        raise ValueError(f"--{name} is {text!r}, but takes {wanted}. See --help.") from None
+def _define(settings: type, name: str, text: str, values: flags.FlagValues) -> None:
+    hint = _hints(settings)[name]
+    if hint is bool:
+        flags.DEFINE_bool(name, None, text, flag_values=values)
+    elif list[str] in (hint, *typing.get_args(hint)):
+        flags.DEFINE_multi_string(name, None, text, flag_values=values)
+    else:
+        flags.DEFINE(parser_for(settings, name), name, None, text, flag_values=values)
 
 
 def default_folder(name: str, changes: Mapping[str, Any]) -> Path:
@@ -70,16 +90,43 @@ def default_folder(name: str, changes: Mapping[str, Any]) -> Path:
     return Path("runs", quote("-".join(parts), safe="=,"))
 
 
+def with_flags(message: object) -> str:
+    """A library's message on one line, with each `name=` that has a flag written as that flag."""
+
+    def as_flag(match: re.Match[str]) -> str:
+        name, value_follows = match[1], match[2]
+        return (
+            f"--{name}{'=' + value_follows if value_follows else ''}"
+            if name in _flag_names
+            else match[0]
+        )
+
+    return re.sub(r"(?<![^\s(])(\w+)=([^\s.,;:)]?)", as_flag, " ".join(str(message).split()))
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn refusals, warnings and Ctrl-C into one line each. Also usable as a decorator."""
+
+    def show(message: object, *_: object, **__: object) -> None:
+        print("warning:", with_flags(message), file=sys.stderr)
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+        warnings.showwarning = show
         try:
             yield
-        except (ValueError, OSError, MemoryError) as error:
-            print("error:", *str(error).split(), file=sys.stderr)
-            raise SystemExit(1) from None
         except KeyboardInterrupt:
             print("\nStopped. Run the same command to resume.", file=sys.stderr)
             raise SystemExit(130) from None
+        except Exception as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                message = (
+                    "Memory ran out. What was stored is safe: free some, or ask for fewer trials "
+                    "or a smaller model, and run the command again."
+                )
+            elif isinstance(error, ValueError | OSError) and str(error):
+                message = with_flags(error)
+            else:
+                raise
+            print("error:", message, file=sys.stderr)
+            raise SystemExit(1) from None

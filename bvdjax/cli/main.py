@@ -2,8 +2,9 @@
 
 usage: bvdjax COMMAND [--help] [FLAGS]
 
-  double-descent    train a sweep of widths, decompose the risk and draw the figures
-  plot              draw a stored sweep again
+  double-descent    train a sweep, decompose the risk and draw the figures
+  evaluate          ask a stored sweep's weights another question, without training
+  plot              draw stored sweeps again, alone or together
   random-features   the variance terms of random features, in theory and simulation
   triple-descent    the two peaks of random features and of small networks
 """
@@ -11,13 +12,14 @@ usage: bvdjax COMMAND [--help] [FLAGS]
 import sys
 
 from bvdjax import checks
-from bvdjax.cli import double_descent, flags, plot, random_features, triple_descent
+from bvdjax.cli import double_descent, evaluate, flags, plot, random_features
 
 COMMANDS = {
     "double-descent": double_descent.main,
+    "evaluate": evaluate.main,
     "plot": plot.main,
-    "random-features": random_features.main,
-    "triple-descent": triple_descent.main,
+    "random-features": random_features.double_descent,
+    "triple-descent": random_features.triple_descent,
 }
 
 

@@ -11,17 +11,21 @@ from typing import Any
 import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
-from tqdm.contrib.concurrent import thread_map
 
 from bvdjax import devices
 from bvdjax.data.load import load_dataset
 from bvdjax.estimators.decompose import decompose
+from bvdjax.progress import Bar, say
 from bvdjax.random_features.networks import teacher_student
 from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.random_features.simulation import draw_readout, simulate
 from bvdjax.random_features.spectra import eigenvalues
 from bvdjax.random_features.terms import Terms
-from bvdjax.sweeps.store import Run, RunFolder, load_run
+from bvdjax.sweeps.folder import RunFolder, differences
+from bvdjax.sweeps.formats import Head
+from bvdjax.sweeps.points import Point, point_at
+from bvdjax.sweeps.runner import work_through
+from bvdjax.sweeps.store import Run, load_run
 
 Rows = list[dict[str, Any]]
 
@@ -31,28 +35,30 @@ NETWORKS = {"tanh": ("tanh", 0.0), "tanh regularised": ("tanh", 0.05), "relu": (
 
 def sweep_widths(recipe: WidthSweep, out: str | Path) -> Run:
     """Run or resume the double-descent experiment. In its tables, `size` is P."""
-    study = _Study(recipe, out, "random_features")
-    study.fill("results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
-    study.fill("members", "gaussian", recipe.sizes, functools.partial(_members, recipe))
+    folder = _opened(recipe, out, "random_features")
+    _fill(folder, "results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
+    _fill(folder, "members", "gaussian", recipe.sizes, functools.partial(_members, recipe))
     return load_run(out)
 
 
 def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = None) -> Run:
     """Run or resume the triple-descent experiment. In its tables, `size` is N."""
-    study = _Study(recipe, out, "triple_descent")
-    study.fill("results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
+    folder = _opened(recipe, out, "triple_descent")
+    _fill(folder, "results", "gaussian", recipe.sizes, functools.partial(_curves, recipe, None))
     sizes = sorted({round(recipe.dimension * recipe.psi1**power) for power in (0, 0.5, 1)})
     for activation in "abs", "tanh", "linear":
-        study.fill("spectra", activation, sizes, functools.partial(_histogram, recipe, activation))
+        _fill(
+            folder, "spectra", activation, sizes, functools.partial(_histogram, recipe, activation)
+        )
     for name, student in NETWORKS.items():
         measure = functools.partial(_networks, recipe, None, *student)
-        study.fill("networks", name, recipe.network_sizes, measure)
+        _fill(folder, "networks", name, recipe.network_sizes, measure)
 
     features, networks = (
         ("results", "mnist", recipe.sizes[::2]),
         ("networks", "mnist", recipe.network_sizes),
     )
-    if study.missing(*features) or study.missing(*networks):
+    if _unfinished(folder, *features) or _unfinished(folder, *networks):
         try:
             images = load_dataset("mnist", data_dir=data_dir).x_train
         except ValueError as error:
@@ -61,32 +67,41 @@ def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = N
         else:
             side = math.isqrt(recipe.dimension)
             small = np.asarray(jax.image.resize(images, (len(images), side, side, 1), "linear"))
-            study.fill(*features, functools.partial(_curves, recipe, small))
-            study.fill(*networks, functools.partial(_networks, recipe, small, "relu", 0.0))
+            _fill(folder, *features, functools.partial(_curves, recipe, small))
+            _fill(folder, *networks, functools.partial(_networks, recipe, small, "relu", 0.0))
     return load_run(out)
 
 
-class _Study:
-    """A run whose tables are keyed by `series` and `size`, and within those by `curve`."""
+def _opened(recipe: WidthSweep | SampleSweep, out: str | Path, kind: str) -> RunFolder:
+    """A run whose axes are `series` and `size`. A point has a row for each `curve`."""
+    folder, new = (
+        RunFolder(out),
+        Head(kind, kind, dataclasses.asdict(recipe), axes=["series", "size"]),
+    )
+    with folder.opening(new, devices.describe()) as head:
+        folder.refuse(differences(head.recipe, new.recipe, dataclasses.asdict(type(recipe)())))
+    return folder
 
-    def __init__(self, recipe: WidthSweep | SampleSweep, out: str | Path, kind: str) -> None:
-        stored, device = dataclasses.asdict(recipe), devices.describe()
-        self.folder = RunFolder(out, kind=kind, name=kind, recipe=stored, device=device)
 
-    def missing(self, table: str, series: str, sizes: list[int]) -> list[int]:
-        return [size for size in sizes if not self.folder.has(table, series=series, size=size)]
+def _unfinished(folder: RunFolder, table: str, series: str, sizes: list[int]) -> list[Point]:
+    points = [point_at({"series": series, "size": size}) for size in sizes]
+    finished = folder.finished(table, points)
+    return [point for point in points if point not in finished]
 
-    def fill(
-        self, table: str, series: str, sizes: list[int], measure: Callable[[int], Rows]
-    ) -> None:
-        def store(size: int) -> None:
-            rows = [{"series": series, "size": size, **row} for row in measure(size)]
-            self.folder.put(rows, ("series", "size", "curve"), table)
 
-        # A core to each size. BLAS threads would spin against each other on a busy machine.
-        todo, workers = self.missing(table, series, sizes), min(devices.cores(), 8)
-        with threadpool_limits(1, "blas"):
-            thread_map(store, todo, max_workers=workers, desc=table, leave=False, disable=None)
+def _fill(
+    folder: RunFolder, table: str, series: str, sizes: list[int], rows_at: Callable[[int], Rows]
+) -> None:
+    points = _unfinished(folder, table, series, sizes)
+    # A core to each size. BLAS threads would spin against each other on a busy machine.
+    with Bar(len(points), f"{table}, {series}") as bar, threadpool_limits(1, "blas"):
+
+        def store(point: Point) -> None:
+            rows = rows_at(int(point.cells["size"]))
+            folder.put(table, point, sorted(rows, key=lambda row: row["curve"]))
+            bar.advance(1)
+
+        work_through(folder, table, points, store, say=say, threads=min(devices.cores(), 8))
 
 
 def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: int) -> Rows:

@@ -1,1 +1,1 @@
-"""Recipes, the sweep over widths, and the folder that stores a run."""
+"""Recipes, the sweep over a grid of points, and the folder that stores a run."""

@@ -1,7 +1,8 @@
 """A recipe is everything that decides a sweep's numbers. The presets are the paper's Table 3."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 from bvdjax import checks
 from bvdjax.models import PARAMETERIZATIONS
@@ -9,14 +10,32 @@ from bvdjax.training.settings import Training, setting
 
 DECADES = (5, 10, 50, 100, 500, 1000, 5000)
 NETWORK_SETTINGS = ("network", "parameterization", "before", "after", "input_bias", "precision")
+DATA_SETTINGS = ("dataset", "target", "drop", "categorical")
+
+
+class Origin(NamedTuple):
+    """The preset that a recipe came from."""
+
+    name: str
+    tuned: frozenset[str]  # the settings that suit only its data, and that nobody has set since
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Training):
-    """The `Training` settings, with the data and the network that they apply to."""
+    """The training settings, with the data and the network that they apply to.
 
-    dataset: str = setting("digits", "A built-in name, tfds:NAME, FILE.npz or FILE.csv.")
+    Each field is also a keyword of `sweep` and a flag of the command. Start from `preset`.
+
+    Example:
+        >>> import bvdjax
+        >>> bvdjax.preset("digits").replace(trials=5).trials
+        5
+    """
+
+    dataset: str = setting("digits", "A built-in name, tfds:NAME, or a file: a table or an NPZ.")
     target: str = setting("", "The column of a table to predict.")
+    drop: tuple[str, ...] = setting((), "Columns of a table to leave out.")
+    categorical: tuple[str, ...] = setting((), "Columns of a table to read as categories.")
     widths: tuple[int, ...] = setting(DECADES, "The widths to train.")
     network: str = setting("mlp", "mlp, cnn, or cnn_pooled (padded, with a 2 x 2 max-pool).")
     parameterization: str = setting("mean_field", "standard, mean_field or maximal_update.")
@@ -26,14 +45,18 @@ class Recipe(Training):
     precision: str = setting(
         "auto", "float32, bfloat16, or auto: bfloat16 to classify images where hardware has it."
     )
+    preset: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(
             dataset=str(self.dataset),
+            target=str(self.target),
+            drop=tuple(map(str, _several(self.drop))),
+            categorical=tuple(map(str, _several(self.categorical))),
             widths=checks.wholes("widths", self.widths),
-            before=tuple(checks.whole("A value of before", width) for width in self.before),
-            after=tuple(checks.whole("A value of after", width) for width in self.after),
+            before=tuple(checks.whole("A value of before", w) for w in _several(self.before)),
+            after=tuple(checks.whole("A value of after", w) for w in _several(self.after)),
         )
         checks.one_of("network", self.network, ("mlp", "cnn", "cnn_pooled"))
         checks.one_of("parameterization", self.parameterization, PARAMETERIZATIONS)
@@ -42,6 +65,41 @@ class Recipe(Training):
             raise ValueError("widths is empty. Give at least one.")
         if self.network != "mlp" and (self.before or self.after):
             raise ValueError("before and after add layers to the MLP. Leave them out for a CNN.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed.
+
+        A preset's rate suits only its own loss and the built-in data, and its label corruption is
+        no part of yours. Unless you set them, they go when the loss or the data does.
+        """
+        recipe = super().replace(**changes)
+        if self.preset is None:
+            return recipe
+        original = PRESETS[self.preset.name].recipe
+        tuned = {n for n in self.preset.tuned if getattr(recipe, n) == getattr(original, n)}
+        tuned -= set(changes)
+        own_loss = "squared_error" if original.dataset == "california_housing" else "cross_entropy"
+        unsuited: dict[str, Any] = {}
+        if all(recipe.dataset != other.recipe.dataset for other in PRESETS.values()):
+            unsuited = {"learning_rate": None, "corruption": 0.0}
+        elif getattr(recipe.loss, "name", recipe.loss) not in (None, own_loss) or recipe.target:
+            unsuited = {"learning_rate": None}
+        resets = {name: value for name, value in unsuited.items() if name in tuned}
+        origin = Origin(self.preset.name, frozenset(tuned))
+        return dataclasses.replace(recipe, preset=origin, **resets)
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting by name."""
+        return {name: getattr(self, name) for name in SETTINGS}
+
+
+SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe) if "help" in field.metadata)
+
+
+def _several(values: Any) -> tuple[Any, ...]:
+    return (
+        tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
+    )
 
 
 class Preset(NamedTuple):
@@ -60,7 +118,8 @@ def _preset(about: str, operations: float, base: dict[str, Any], *row: Any, **mo
         "warmup",
         "epochs",
     )
-    return Preset(Recipe(**base | dict(zip(names, row, strict=True)) | more), about, operations)
+    settings = base | dict(zip(names, row, strict=True)) | more
+    return Preset(Recipe(sampling="subsample", **settings), about, operations)
 
 
 _CIFAR = {
@@ -73,12 +132,12 @@ _MNIST = {"dataset": "mnist"}
 _DEEP = {"dataset": "mnist", "parameterization": "maximal_update", "widths": DECADES[:-1]}
 _FASHION = {"dataset": "fashion_mnist"}
 _HOUSING = {"dataset": "california_housing"}
-_DIGITS = {"dataset": "digits", "widths": (2, 4, 8, 16, 32, 64, 128, 256)}
+_DIGITS = {"dataset": "digits", "widths": (4, 8, 16, 32, 64, 128, 256)}
 
 # The numbers follow Table 3's columns: subsample, corruption, scheduler steps, learning rate,
 # batch size, warm-up epochs, epochs.
 # fmt: off
-PRESETS = {
+_TABLE = {
     "digits": _preset("8 x 8 digits; needs no download", 2.9e12,
         _DIGITS, 0.5, 0.2, 5, 0.15, 600, 100, 600),
     "cifar10": _preset("the CNN as the paper describes it", 1.3e18,
@@ -111,10 +170,15 @@ PRESETS = {
         _HOUSING, 0.9, 0.0, 5, 0.0007, 2048, 0, 1000, parameterization="standard"),
 }
 # fmt: on
+_TUNED = frozenset({"learning_rate", "corruption"})
+PRESETS = {
+    name: row._replace(recipe=dataclasses.replace(row.recipe, preset=Origin(name, _TUNED)))
+    for name, row in _TABLE.items()
+}
 
 # For data that has no preset. Without a bias, a ReLU network sees only an input's direction.
 GENERAL = Recipe(
-    widths=(2, 4, 8, 16, 32, 64, 128, 256),
+    widths=(4, 8, 16, 32, 64, 128, 256),
     epochs=200,
     batch_size=256,
     input_bias=True,
@@ -124,18 +188,22 @@ GENERAL = Recipe(
 
 
 def preset(name: str | None = None, **changes: Any) -> Recipe:
-    """A preset with some fields changed. With no name, the dataset picks the preset.
+    """A preset with some settings changed.
+
+    Args:
+        name: A key of `PRESETS`. By default the dataset's own preset, or else general settings.
+        changes: Fields of `Recipe`.
+
+    Returns:
+        A recipe for `sweep`.
 
     Example:
-        >>> preset("mnist_corrupt_low", trials=5).subsample
+        >>> import bvdjax
+        >>> bvdjax.preset("mnist_corrupt_low", trials=5).subsample
         0.1
     """
     dataset = str(changes.get("dataset", "digits"))
     if name is None and dataset not in PRESETS:
         return GENERAL.replace(**changes)
     checks.one_of("preset", name or dataset, PRESETS)
-    recipe = PRESETS[name or dataset].recipe
-    own_loss = "squared_error" if recipe.dataset == "california_housing" else "cross_entropy"
-    if changes.get("loss") not in (None, own_loss):  # the preset's rate suits its own loss only
-        recipe = recipe.replace(learning_rate=None)
-    return recipe.replace(**changes)
+    return PRESETS[name or dataset].recipe.replace(**changes)

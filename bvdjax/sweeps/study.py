@@ -1,0 +1,222 @@
+"""What a call of `sweep` asks for, and the one place where it is resolved into a job per point."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bvdjax import checks, devices
+from bvdjax.data.dataset import Dataset
+from bvdjax.data.load import load_dataset
+from bvdjax.estimators.losses import LOSSES
+from bvdjax.models import examples
+from bvdjax.sweeps import columns
+from bvdjax.sweeps.builders import Builder, is_estimator, network
+from bvdjax.sweeps.formats import Json
+from bvdjax.sweeps.points import Axes, axis_values
+from bvdjax.sweeps.recipe import (
+    DATA_SETTINGS,
+    GENERAL,
+    NETWORK_SETTINGS,
+    SETTINGS,
+    Recipe,
+    preset,
+)
+from bvdjax.trials.jobs import SGD_SETTINGS, STEP_SETTINGS, Job, make_job
+from bvdjax.types import UserModel
+
+CODE_AXES = ("optimizer", "augment", "penalty", "frozen")  # arguments of `train` that may be swept
+
+
+class Plan(NamedTuple):
+    """One point, with nothing left to choose."""
+
+    values: dict[str, Any]  # on each axis
+    recipe: Recipe
+    data: Dataset
+    model: UserModel
+    job: Job
+    code: list[str]  # which of the user's own functions it uses
+    unused: set[str]  # the settings that those take the place of
+
+
+def base_recipe(recipe: str | Recipe | None, data: Dataset | None, changes: Json) -> Recipe:
+    """The recipe before the axes, the same for every way of asking for it."""
+    if data is not None:
+        changes = changes | {"dataset": data.name}
+    if isinstance(recipe, Recipe):
+        return recipe.replace(**changes)
+    if recipe is None and data is not None:
+        return GENERAL.replace(**changes)
+    return preset(recipe, **changes)
+
+
+def as_dataset(data: Dataset | tuple[Any, ...] | None) -> Dataset | None:
+    if data is None or isinstance(data, Dataset):
+        return data
+    if not isinstance(data, tuple | list) or len(data) != 4:
+        raise ValueError("data must be a Dataset or (x_train, y_train, x_test, y_test).")
+    return Dataset(*data)
+
+
+@dataclasses.dataclass
+class Study:
+    """The arguments of `sweep` that decide its numbers.
+
+    Attributes:
+        recipe: What all points share.
+        given: The settings that the call names.
+        arguments: The other arguments of `train` that it gives.
+        options: The options of `Trials.decompose` that it gives.
+    """
+
+    recipe: Recipe
+    given: Collection[str]
+    data: Dataset | None
+    data_dir: str | Path | None
+    builder: Builder | None
+    arguments: Json
+    options: Json
+    _datasets: dict[tuple[Any, ...], Dataset] = dataclasses.field(default_factory=dict)
+
+    def axes(self, over: Mapping[str, object]) -> Axes:
+        """The widths, if the model has one, and then the axes of `over`."""
+        if not isinstance(over, Mapping):
+            raise ValueError('over must be a dict, as in over={"subsample": [0.25, 0.5]}.')
+        over = {"width" if axis == "widths" else axis: values for axis, values in over.items()}
+        for axis in over:
+            self._check_axis(axis)
+        if self.builder is None or self.builder.takes_width(over):
+            widths = checks.wholes("widths", over.get("width", self.recipe.widths))
+            over = {"width": None} | over | {"width": widths}
+        elif "widths" in self.given or "width" in over or not over:
+            raise ValueError(
+                "model takes no width. Pass a function of the width, lambda width: Net(width); or "
+                "leave out widths= and say what to vary with over=."
+            )
+        return {axis: axis_values(axis, values) for axis, values in over.items()}
+
+    def _check_axis(self, axis: str) -> None:
+        if ("widths" if axis == "width" else axis) in {*self.given, *self.arguments}:
+            raise ValueError(f"{axis} is both in over and given a value. Leave one out.")
+        if axis == "width" or (self.builder and axis in self.builder.keywords()):
+            if axis in SETTINGS and not self.is_keyword(axis):
+                raise ValueError(
+                    f"{axis} is both a setting and a keyword of your model. Pass as model a "
+                    "lambda that hides that keyword, or gives it another name."
+                )
+        elif not (self.builder and self.builder.takes_any_keyword()):
+            keywords = self.builder.keywords() if self.builder else {}
+            checks.one_of("axis", axis, [*SETTINGS, *CODE_AXES, *keywords])
+        if axis in columns.RESERVED and axis not in SETTINGS:
+            raise ValueError(
+                f"{axis} is the name of a column of the results. Pass as model a lambda that gives "
+                "that keyword another name."
+            )
+
+    def is_keyword(self, axis: str) -> bool:
+        """Whether an axis belongs to the user's model."""
+        if self.builder is None or axis in CODE_AXES:
+            return False
+        unused = self._unused(self.builder.given, self.arguments)
+        return axis not in SETTINGS or (axis in unused and axis in self.builder.keywords())
+
+    def _unused(self, model: UserModel, arguments: Json) -> dict[str, str]:
+        """The settings that have no effect, each with the argument that takes its place."""
+        unused = {}
+        if self.builder:
+            unused |= dict.fromkeys(NETWORK_SETTINGS, "model")
+        if is_estimator(model):
+            unused |= dict.fromkeys(STEP_SETTINGS, "model")
+        if arguments.get("optimizer") is not None:
+            unused |= dict.fromkeys(SGD_SETTINGS, "optimizer")
+        if arguments.get("grid"):
+            unused |= dict.fromkeys(("trials", "share"), "grid")
+        return unused
+
+    def plan(self, values: Mapping[str, Any]) -> Plan:
+        """Settle the loss, precision, sampling and rate at one point. Nothing is trained."""
+        keywords = {axis: value for axis, value in values.items() if self.is_keyword(axis)}
+        changes = {k: v for k, v in values.items() if k in SETTINGS and k not in keywords}
+        arguments = self.arguments | {k: v for k, v in values.items() if k in CODE_AXES}
+        if self.data is not None:
+            for name in set(DATA_SETTINGS) & {*self.given, *changes}:
+                raise ValueError(f"{name} has no effect beside your own data. Leave one out.")
+        recipe = self.recipe.replace(**changes)
+        data = self._dataset(recipe)
+        recipe = recipe.replace(loss=recipe.loss or data.loss, precision=_precision(recipe, data))
+        if self.builder:
+            model = self.builder.build(keywords)
+        else:
+            model = network(recipe, _outputs(data), values["width"])
+        unused = self._unused(model, arguments)
+        for name in {*self.given, *changes} & set(unused):
+            if unused[name] not in values:  # on an axis, some of the points may use the setting
+                raise ValueError(
+                    f"{name} has no effect beside your own {unused[name]}. Leave one out."
+                )
+        job = make_job(
+            model,
+            data.x_train,
+            data.y_train,
+            recipe,
+            weights=data.weights_train,
+            back_off=self._rate_is_a_guess(recipe) or None,
+            **arguments,
+        )
+        job.targets(data.y_test, data.weights_test)
+        code = ["model"] if self.builder else []
+        code += [name for name in CODE_AXES if arguments.get(name) is not None]
+        if examples.network_loss(recipe.loss) not in LOSSES.values():
+            code.append("potential")
+        settled = job.draws.training
+        assert isinstance(settled, Recipe)
+        return Plan(dict(values), settled, data, model, job, code, set(unused))
+
+    def _rate_is_a_guess(self, recipe: Recipe) -> bool:
+        """Whether the rate is a preset's, on another network than it was tuned for."""
+        if recipe.preset is None or "learning_rate" not in recipe.preset.tuned:
+            return False
+        original = preset(recipe.preset.name)
+        names = "dataset", "network", "parameterization", "before", "after"
+        return bool(self.builder) or any(getattr(recipe, n) != getattr(original, n) for n in names)
+
+    def _dataset(self, recipe: Recipe) -> Dataset:
+        loss = recipe.loss and examples.network_loss(recipe.loss)
+        key = *(getattr(recipe, name) for name in DATA_SETTINGS), loss
+        if key not in self._datasets:
+            if self.data is not None:
+                loss = loss or examples.network_loss(self.data.loss)
+                self._datasets[key] = dataclasses.replace(self.data, loss=loss.name)
+            else:
+                self._datasets[key] = dataset_of(recipe, self.data_dir)
+        return self._datasets[key]
+
+
+def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Dataset:
+    """The recipe's data. Under a user's own loss, targets are prepared as for squared error."""
+    loss = recipe.loss and examples.network_loss(recipe.loss)
+    return load_dataset(
+        recipe.dataset,
+        data_dir=data_dir,
+        target=recipe.target or None,
+        loss=loss and (loss.name if loss in LOSSES.values() else "squared_error"),
+        drop=recipe.drop,
+        categorical=recipe.categorical,
+        **more,
+    )
+
+
+def _precision(recipe: Recipe, data: Dataset) -> str:
+    if recipe.precision != "auto":
+        return recipe.precision
+    images = getattr(data.x_train, "ndim", None) == 4
+    classes = examples.network_loss(recipe.loss or data.loss).takes_labels
+    return "bfloat16" if images and classes and devices.has_bfloat16() else "float32"
+
+
+def _outputs(data: Dataset) -> int:
+    labels = data.loss in LOSSES and LOSSES[data.loss].takes_labels
+    if labels and data.y_train.ndim == 1 and min(data.y_train.min(), data.y_test.min()) > 0:
+        raise ValueError("No label is 0, which would add a class. Number the classes from 0.")
+    return data.outputs

@@ -1,0 +1,170 @@
+"""A job turns a model, data and settings into `Trials`. Making one checks them, and trains none."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from bvdjax import checks, devices
+from bvdjax.models import examples
+from bvdjax.progress import Bar
+from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.draws import Draws
+from bvdjax.training.ledger import Report
+from bvdjax.training.settings import Training
+from bvdjax.training.trainer import Trainer
+from bvdjax.trials import behaviour
+from bvdjax.trials.behaviour import Signature
+from bvdjax.trials.trials import Trials
+from bvdjax.trials.weights import JaxWeights, by_path, described
+from bvdjax.types import ArrayLike, Inputs, UserModel
+
+SGD_SETTINGS = ("learning_rate", "momentum", "warmup", "decay_every")
+STEP_SETTINGS = (
+    *SGD_SETTINGS,
+    "weight_decay",
+    "epochs",
+    "steps",
+    "batch_size",
+    "keep",
+    "record",
+    "patience",
+)
+PROBE_ROWS = 16
+
+Callback = Callable[[dict[str, Any]], object]
+Targets = tuple[np.ndarray, np.ndarray]  # `[row, token, output or label]`, and their weights
+
+
+class Job(Protocol):
+    """What `train` and `sweep` need of a way to train.
+
+    Attributes:
+        work: Roughly what it costs, in the floating-point operations of a matrix product.
+        weight_bytes: Roughly what its `Trials` take on a disk.
+    """
+
+    work: float
+    weight_bytes: int
+
+    @property
+    def draws(self) -> Draws:
+        """The trials' rows and labels, and the settings with those left to us filled in."""
+
+    def targets(self, y: ArrayLike, weights: ArrayLike) -> Targets:
+        """A test set's checked targets, so that a bad one is refused before any training."""
+
+    def behaviour(self, code: str) -> dict[str, Signature | str]:
+        """What recognises the user's `"model"`, `"optimizer"` or other code, by aspect."""
+
+    def prepare(self) -> None:
+        """Do ahead of time, in another thread, what `run` would start with."""
+
+    def run(self, checkpoints: Checkpoints, report: Callable[[Report], None]) -> Trials: ...
+
+
+def make_job(model: UserModel, x: Inputs, y: ArrayLike, training: Training, **more: Any) -> Job:
+    """The job for this kind of model. `more` holds the other arguments of `train`."""
+    if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
+        raise ValueError(
+            "bvdjax does not train PyTorch modules. Train a copy on each of bvdjax.subsets(...) in "
+            "your own loop, and pass them to bvdjax.decompose_model."
+        )
+    return JaxJob(model, x, y, training, **more)
+
+
+class JaxJob:
+    def __init__(
+        self, model: UserModel, x: Inputs, y: ArrayLike, training: Training, **more: Any
+    ) -> None:
+        self._columns, x = checks.column_names(x), examples.inputs(x)
+        if more.get("validation") is not None:
+            inputs, *rest = more["validation"]
+            more["validation"] = checks.in_column_order(inputs, self._columns), *rest
+        self._network, self._arguments = described(model), more
+        self._trainer = trainer = Trainer(model, x, y, training, **more)
+        self.work, self.weight_bytes = trainer.work, trainer.outcome_bytes
+        spread = np.linspace(0, examples.count(x) - 1, PROBE_ROWS).astype(int)
+        self._probe = examples.take(x, spread)
+
+    @property
+    def draws(self) -> Draws:
+        return self._trainer.draws
+
+    def targets(self, y: ArrayLike, weights: ArrayLike) -> Targets:
+        trainer, loss = self._trainer, examples.network_loss(self.draws.training.loss)
+        return examples.targets(y, weights, loss, len(y), trainer.tokens, trainer.outputs)
+
+    def behaviour(self, code: str) -> dict[str, Signature | str]:
+        trainer, x = self._trainer, self._probe
+        match code:
+            case "model" if self._network:
+                return {"fields": str(self._network)}
+            case "model":
+                return {**behaviour.of_model(trainer.model, x)}
+            case "optimizer":
+                shapes = trainer.trainable(behaviour.parameter_shapes(trainer.model, x))
+                return {**behaviour.of_optimizer(trainer.optimizer, shapes, trainer.updates)}
+            case "augment":
+                return {**behaviour.of_augment(self._arguments["augment"], x)}
+            case "penalty":
+                return {**behaviour.of_penalty(self._arguments["penalty"], trainer.model, x)}
+            case "frozen":
+                trained = trainer.trainable(behaviour.parameter_shapes(trainer.model, x))
+                return {"parameters": ", ".join(by_path(trained))}
+            case "potential":
+                return {**behaviour.of_loss(self.draws.training.loss, trainer.outputs)}
+        raise KeyError(code)
+
+    def prepare(self) -> None:
+        self._trainer.prepare()
+
+    def run(self, checkpoints: Checkpoints, report: Callable[[Report], None]) -> Trials:
+        devices.warn_if_gpu_unused()
+        trainer = self._trainer
+        outcome = trainer.run(checkpoints, report)
+        weights = JaxWeights(
+            trainer.model, outcome.variables, outcome.recorded, self._probe, self._network
+        )
+        per_trial = outcome.train_loss, outcome.epoch, outcome.diverged
+        return Trials(weights, trainer.draws, self._columns, *per_trial, trainer.parameters)
+
+
+def reporter(
+    job: Job, bar: Bar, callback: Callback | None, point: dict[str, Any]
+) -> Callable[[Report], None]:
+    """A function that passes a job's reports on to the bar and to the user's callback."""
+    furthest: float | None = None
+
+    def report(news: Report) -> None:
+        nonlocal furthest
+        if furthest is None:  # done before a resume, so it says nothing about the speed
+            bar.skip(news.share * job.work)
+        else:
+            bar.advance(max(news.share - furthest, 0) * job.work)
+            if callback:
+                callback({"event": "progress", **point, **news._asdict()})
+        furthest = max(news.share, furthest or 0)
+
+    return report
+
+
+def warn_of_poor_training(trials: Trials, constant_loss: float, where: str = "") -> None:
+    losses = trials.train_loss
+    stuck = (losses > 0.995 * constant_loss).sum() if constant_loss else 0
+    if trials.diverged.any():
+        problem = (
+            f"{trials.diverged.sum()} of {len(trials)} trials diverged. They count with the "
+            "weights that they had kept until then. Lower the learning rate."
+        )
+    elif len(trials) > 1 and (losses == losses[0]).all() and losses[0] != 0:
+        problem = "All trials came out the same, so the variances are 0. Lower subsample."
+    elif 2 * stuck > len(trials):
+        problem = (
+            f"{stuck} of {len(trials)} trials fit no better than a constant. The network may be "
+            "too narrow, the epochs too few, or the learning rate wrong."
+        )
+    else:
+        return
+    warnings.warn(where + problem, stacklevel=3)
