@@ -194,13 +194,12 @@ class Study:
 
 
 def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Dataset:
-    """The recipe's data. Under a user's own loss, targets are prepared as for squared error."""
-    loss = recipe.loss and examples.network_loss(recipe.loss)
+    """The recipe's data, with its targets in the form that its loss takes."""
     return load_dataset(
         recipe.dataset,
         data_dir=data_dir,
-        target=recipe.target or None,
-        loss=loss and (loss.name if loss in LOSSES.values() else "squared_error"),
+        target=recipe.target,
+        loss=recipe.loss and examples.network_loss(recipe.loss),
         drop=recipe.drop,
         categorical=recipe.categorical,
         **more,

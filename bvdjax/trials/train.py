@@ -1,19 +1,19 @@
 """`train`: many copies of one model, each on its own subset of the rows."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import jax
 import optax
 
-from bvdjax.estimators.readout import Readout
 from bvdjax.progress import Bar
 from bvdjax.training import hosts
 from bvdjax.training.checkpoints import Checkpoints
+from bvdjax.training.freezing import Frozen
+from bvdjax.training.objective import Augment, Penalty
 from bvdjax.training.settings import Training
 from bvdjax.trials.jobs import SGD_SETTINGS, Callback, make_job, reporter, warn_of_poor_training
 from bvdjax.trials.trials import Trials
-from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel
+from bvdjax.types import ArrayLike, Inputs, UserModel
 
 
 def train(
@@ -24,10 +24,10 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     weights: ArrayLike = None,
     grid: Mapping[str, int] | None = None,
-    augment: Callable[[jax.Array, Inputs], Inputs] | None = None,
-    penalty: Callable[[PyTree, Readout], jax.Array] | None = None,
+    augment: Augment | None = None,
+    penalty: Penalty | None = None,
     validation: tuple[ArrayLike, ...] | None = None,
-    frozen: Iterable[str] | Callable[[str], bool] | None = None,
+    frozen: Frozen = None,
     callback: Callback | None = None,
     progress: bool = True,
     **settings: Any,
