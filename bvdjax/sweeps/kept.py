@@ -65,8 +65,8 @@ class KeptWeights:
         return dataclasses.replace(trials, point=point.cells)
 
     def _model(self, entry: Json, given: Mapping[str, object]) -> Any:
-        if self.source.model is None:
-            return None
+        if self.source.model is None or Builder(self.source.model).is_fixed:
+            return self.source.model
         # A setting that is in effect is in the recipe, so the other axes are the model's.
         cells = {a: c for a, c in entry["cells"].items() if a not in {*self.recipe, *CODE_AXES}}
         code = {
