@@ -5,8 +5,6 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import bvdjax
-from bvdjax.estimators import allocation
-from bvdjax.estimators.losses import get_loss
 
 
 @pytest.fixture
@@ -27,7 +25,7 @@ def planted(rng):
 @pytest.mark.parametrize("method", ["greedy", "optimal"])
 def test_a_planted_permutation_is_recovered(planted, by, prototype, method):
     ordered, scrambled, incoming = planted
-    found = bvdjax.allocate(
+    matched = bvdjax.allocate(
         scrambled,
         by=by,
         prototype=prototype,
@@ -35,8 +33,8 @@ def test_a_planted_permutation_is_recovered(planted, by, prototype, method):
         loss="cross_entropy",
         incoming=incoming,
     )
-    np.testing.assert_array_equal(found.kernel, ordered.kernel)
-    np.testing.assert_array_equal(found.hidden, ordered.hidden)
+    np.testing.assert_array_equal(matched.kernel, ordered.kernel)
+    np.testing.assert_array_equal(matched.hidden, ordered.hidden)
 
 
 def test_shuffling_moves_variance_but_not_diversity(planted):
@@ -46,19 +44,30 @@ def test_shuffling_moves_variance_but_not_diversity(planted):
     assert b.variance > 10 * a.variance
 
 
-def test_similarity_by_loss_is_minus_the_divergence(rng):
-    a, b = rng.normal(size=(2, 3, 4, 5))
-    p, q = log_softmax(a, 0)[:, :, None], log_softmax(b, 0)[:, None]
-    found = allocation._similarity(a, b, get_loss("cross_entropy"), False)
-    np.testing.assert_allclose(-found, (np.exp(p) * (p - q)).sum((0, 3)), rtol=1e-4)
-
-
-@given(seed=st.integers(0, 2**31), count=st.integers(1, 12))
-def test_greedy_takes_the_best_remaining_pair(seed, count):
-    similarity = np.random.default_rng(seed).normal(size=(count, count))
-    left, expected = similarity.copy(), np.empty(count, int)
-    for _ in range(count):
+def best_pairs_first(similarity):
+    left, order = similarity.copy(), np.empty(len(similarity), int)
+    for _ in order:
         row, column = np.unravel_index(left.argmax(), left.shape)
-        expected[row], left[row], left[:, column] = column, -np.inf, -np.inf
-    np.testing.assert_array_equal(allocation._greedy(similarity), expected)
-    assert sorted(allocation._greedy(similarity.round())) == list(range(count))  # with ties
+        order[row], left[row], left[:, column] = column, -np.inf, -np.inf
+    return order
+
+
+@given(seed=st.integers(0, 2**31))
+def test_matching_by_loss_takes_the_least_remaining_divergence(seed):
+    rng = np.random.default_rng(seed)
+    bias = np.array([[0, 1, 2, -np.inf]] * 2)
+    readout = bvdjax.Readout(rng.normal(size=(2, 5, 9)), rng.normal(size=(2, 9, 4)) / 9, bias)
+    a, b = log_softmax(readout.subpredictors()[..., :3], -1)
+    divergence = (np.exp(a[:, None]) * (a[:, None] - b)).sum((2, 3))
+    matched = bvdjax.allocate(readout, by="loss", loss="cross_entropy")
+    np.testing.assert_array_equal(
+        matched.kernel[1], readout.kernel[1, best_pairs_first(-divergence)]
+    )
+
+
+@given(seed=st.integers(0, 2**31))
+def test_units_that_tie_are_each_placed_once(seed):
+    incoming = np.random.default_rng(seed).integers(2, size=(2, 2, 9)).astype(float)
+    readout = bvdjax.Readout(np.ones((2, 1, 9)), np.tile(np.arange(9.0)[:, None], (2, 1, 1)))
+    matched = bvdjax.allocate(readout, by="first_layer", incoming=incoming)
+    assert sorted(matched.kernel[1, :, 0]) == list(range(9))

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bvdjax.estimators.arithmetic import CPU_FLOAT64
+from bvdjax.estimators.cpu import CpuFloat64
 
+CPU_FLOAT64 = CpuFloat64()
 EPS = np.finfo(float).eps
 
 
@@ -16,9 +17,9 @@ def float64():
         yield
 
 
-def relative_errors(found, function, x):
+def relative_errors(values, function, x):
     with mpmath.workdps(40):
-        return np.array([float(abs(a / function(b) - 1)) for a, b in zip(found.tolist(), x)])
+        return np.array([float(abs(a / function(b) - 1)) for a, b in zip(values.tolist(), x)])
 
 
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([1e-300, 1e-9, 0.5, 5, 700]))

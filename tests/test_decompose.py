@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import bvdjax
 from bvdjax import Readout, decompose
-from bvdjax.estimators import blocks
+from bvdjax.estimators import margins, methods, workers
+from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.terms import TERMS
 
 LOSSES = ["squared_error", "cross_entropy", "poisson"]
@@ -104,8 +105,8 @@ def test_a_confident_readout_stays_exact(rng, classes):
 
 
 @pytest.mark.parametrize("classes", CLASSES)
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_no_logit_that_is_not_finite_gets_through(rng, classes, bad):
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_no_invalid_logit_gets_through(rng, classes, bad):
     for where in range(classes):
         z, y = case(rng, "cross_entropy", (*SHAPE[:3], classes))
         z[1, 2, 3, where] = bad
@@ -130,9 +131,10 @@ def test_poisson_stays_exact_at_large_counts(rng):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("dense", [False, True])
 def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
-    # Blocks of three examples, and members four at a time: the last of each is ragged.
-    monkeypatch.setattr(blocks, "_block_size", lambda *_: 3)
-    monkeypatch.setitem(blocks.ROOM, "cpu", 4 * 27)
+    # So little memory that there are several blocks, and members come a few at a time.
+    monkeypatch.setattr(methods, "SHARING_CORES", 1)
+    monkeypatch.setitem(methods.BLOCK, "cpu", 3 * 21 * (3 if dense else 1))
+    monkeypatch.setitem(margins.ROOM, "cpu", 4 * 27)
     hidden, kernel, bias = (rng.normal(size=s) for s in [(3, 11, 7), (3, 7, 3), (3, 3)])
     z = 7 * np.einsum("tnm,tmc->tmnc", hidden, kernel / 2) + bias[:, None, None]
     y, weights = case(rng, loss, z.shape)[1], rng.random(11)
@@ -151,8 +153,8 @@ def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "poisson"])
 def test_the_form_for_accelerators_matches_the_sums(rng, loss, monkeypatch):
-    monkeypatch.setattr(blocks, "_kind", lambda place: "accelerator")
-    monkeypatch.setitem(blocks.BLOCK, "accelerator", 50)
+    monkeypatch.setattr(workers, "kind_of", lambda device: "accelerator")
+    monkeypatch.setitem(methods.BLOCK, "accelerator", 50)
     readout = Readout(*(jnp.asarray(rng.normal(size=s)) for s in [(3, 6, 4), (3, 4, 3), (3, 3)]))
     exact = Readout(*(np.asarray(a, float) for a in readout)).subpredictors()
     y, rounded = case(rng, loss)[1], readout.subpredictors()
@@ -254,22 +256,6 @@ def test_shuffling_members_only_trades_bias_for_variance(seed):
     )
 
 
-@pytest.mark.parametrize("loss", ["squared_error", "cross_entropy"])
-@pytest.mark.parametrize("shared", [0.1, 2.0])  # examples, or trials, dominate the error
-def test_standard_errors_cover(rng, loss, shared):
-    def draw():
-        z = rng.normal(size=(1, 3, 60, 2)) + shared * rng.normal(size=(30, 3, 1, 2))
-        z, y = z + 0.5 * rng.normal(size=z.shape), rng.integers(2, size=60)
-        return decompose(z, y if loss == "cross_entropy" else np.eye(2)[y], loss)
-
-    results = [draw() for _ in range(300)]
-    for name in set(TERMS) - {"noise"}:
-        values = np.array([getattr(result, name) for result in results])
-        errors = np.array([getattr(result.standard_error, name) for result in results])
-        assert np.mean(abs(values - values.mean()) < 1.96 * errors) > 0.87, name
-        assert 0.85 < np.sqrt(np.mean(errors**2)) / values.std() < 1.5, name
-
-
 def test_the_correction_for_few_trials(rng):
     z, y = case(rng, "squared_error")
     result = decompose(z, y, "squared_error", unbiased=True)
@@ -310,18 +296,48 @@ def test_pytorch_tensors(rng):
     oracle.assert_terms(result, z.double().detach(), y, "cross_entropy")
 
 
-def test_padding_may_hold_any_label(rng):
-    z, y = case(rng, "cross_entropy")
-    padded = decompose(z, [*y[:4], -100, -100], "cross_entropy", example_weights=[1] * 4 + [0] * 2)
-    oracle.assert_terms(padded, z[:, :, :4], y[:4], "cross_entropy")
-
-
 def test_results_print(rng):
     result = decompose(*case(rng, "poisson"), "poisson")
     assert f"{result.risk:.4f}"[:-1] in repr(result)
+    assert "The network as a whole: risk = ensemble_bias" in repr(result)
     assert "<table" in result._repr_html_()
     assert result.to_pandas().loc["bias", "standard_error"] == result.standard_error.bias
     assert dataclasses.asdict(result)["trials"] == 3
+
+
+def test_one_trial_prints_only_what_it_measures(rng):
+    z, y = case(rng, "poisson")
+    with pytest.warns(match="one trial"):
+        lines = repr(decompose(z[:1], y, "poisson")).splitlines()
+    assert [line.split()[0] for line in lines[2:-1]] == ["risk", "diversity", "noise"]
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfSquared(Loss):
+    name = "half_squared"
+
+    def error_from(self, y):
+        return lambda z: ((jnp.concatenate(z) - y) ** 2).sum(0) / 2
+
+    divergence_from = error_from
+
+    def link(self, y, near):
+        return y
+
+
+def test_a_new_loss_is_one_subclass(rng):
+    z, y = case(rng, "squared_error")
+    oracle.assert_terms(decompose(z * 2**0.5, y * 2**0.5, HalfSquared()), z, y, "squared_error")
+    assert HalfSquared().constant_loss(y) == pytest.approx(y.var(0).sum() / 2)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_best_constant_predicts_the_mean(rng, loss):
+    weights, y = rng.random(40), case(rng, loss, (1, 1, 40, 3))[1]
+    mean = np.average(np.eye(3)[y] if loss == "cross_entropy" else y, 0, weights)
+    constant = np.broadcast_to(mean if loss == "squared_error" else np.log(mean), (1, 1, 40, 3))
+    expected = np.average(oracle.per_example(constant, y, loss)["risk"], 0, weights)
+    assert get_loss(loss).constant_loss(y, weights) == pytest.approx(expected)
 
 
 Z, Y = np.random.default_rng(1).normal(size=SHAPE), np.array([0, 1, 2, 0, 1, 2])

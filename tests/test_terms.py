@@ -54,8 +54,8 @@ def test_second_derivatives_where_logits_tie(classes):
     def diversity(step):  # two members, either side of a uniform combiner
         return bvdjax.diversity(jnp.stack([step, -step])[None, :, None], loss="cross_entropy")
 
-    found = jax.jit(jax.hessian(diversity))(jnp.zeros(classes))
-    np.testing.assert_allclose(found, np.eye(classes) / classes - 1 / classes**2, atol=1e-6)
+    hessian = jax.jit(jax.hessian(diversity))(jnp.zeros(classes))
+    np.testing.assert_allclose(hessian, np.eye(classes) / classes - 1 / classes**2, atol=1e-6)
 
 
 def test_an_overflow_is_infinite_when_the_members_do_not_divide_evenly():

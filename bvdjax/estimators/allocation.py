@@ -5,7 +5,6 @@ share a centroid, and so trades bias for variance.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ import numpy as np
 
 from bvdjax import checks
 from bvdjax.estimators.arguments import checked_readout
-from bvdjax.estimators.losses import Loss, ZeroOne, get_loss
+from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.readout import Readout
+from bvdjax.types import ArrayLike
 
-MEASURES = ("correlation", "loss", "weights", "first_layer", "shuffle")
+SIMILARITIES = ("correlation", "loss", "weights", "first_layer", "shuffle")
 
 
 def allocate(
@@ -26,7 +26,7 @@ def allocate(
     prototype: str = "first",
     method: str = "greedy",
     loss: str | Loss | None = None,
-    incoming: Any = None,
+    incoming: ArrayLike = None,
     seed: int = 0,
 ) -> Readout:
     """The same networks, with each trial's units reordered to match a prototype's.
@@ -41,14 +41,25 @@ def allocate(
         loss: Needed when `by="loss"`.
         incoming: The weights into each unit, `[trial, ..., member]`, for the two cosines.
         seed: For `"shuffle"`.
+
+    Returns:
+        A `Readout` of NumPy arrays with the same shapes and the same outputs.
+
+    Example:
+        >>> import bvdjax, numpy as np
+        >>> hidden = np.random.default_rng(0).normal(size=(20, 3))
+        >>> reversed_copy = bvdjax.Readout(np.stack([hidden, hidden[:, ::-1]]), np.ones((2, 3, 1)))
+        >>> matched = bvdjax.allocate(reversed_copy, by="correlation")
+        >>> np.array_equal(*matched.hidden)
+        True
     """
-    checks.one_of("measure", by, MEASURES)
+    checks.one_of("similarity", by, SIMILARITIES)
     checks.one_of("prototype", prototype, ("first", "mean"))
     checks.one_of("method", method, ("greedy", "optimal"))
     hidden, kernel, bias = jax.device_get(checked_readout(readout))
     trials, members, _ = kernel.shape
     divergence = get_loss(loss) if by == "loss" and loss is not None else None
-    if by == "loss" and (divergence is None or isinstance(divergence, ZeroOne)):
+    if by == "loss" and (divergence is None or divergence.votes):
         raise ValueError('by="loss" needs loss= as well, and one other than zero_one.')
     if by in ("weights", "first_layer"):
         incoming = checks.as_numpy("incoming", incoming)
@@ -60,17 +71,19 @@ def allocate(
     def features(trial: int) -> np.ndarray:
         """What describes each unit, as `[output, member, example or weight]`."""
         if by in ("correlation", "loss"):
-            one = Readout(hidden[trial], kernel[trial], None if bias is None else bias[trial])
-            return one.subpredictors().transpose(2, 0, 1)
+            offset = None  # a correlation over examples does not see the bias
+            if divergence and bias is not None:
+                offset = np.asarray(divergence.made_finite(bias[trial]))
+            z = Readout(hidden[trial], kernel[trial], offset).subpredictors()
+            return np.transpose(z, (2, 0, 1))
         weights = incoming[trial].reshape(-1, members).T
         return (np.hstack([weights, kernel[trial]]) if by == "weights" else weights)[None]
 
+    orders = np.tile(np.arange(members), (trials, 1))
     if by == "shuffle":
-        orders = np.random.default_rng(seed).permuted(
-            np.tile(np.arange(members), (trials, 1)), axis=1
-        )
+        orders = np.random.default_rng(seed).permuted(orders, axis=1)
     else:
-        orders, reference = np.tile(np.arange(members), (trials, 1)), features(0)
+        reference = features(0)
         for trial in range(1, trials):
             units = features(trial)
             similarity = np.array(_similarity(reference, units, divergence, by == "correlation"))
@@ -111,21 +124,29 @@ def _optimal(similarity: np.ndarray) -> np.ndarray:
 def _greedy(similarity: np.ndarray) -> np.ndarray:
     """Each row's column, taking the best remaining pair each time.
 
-    A pair that prefer each other is bound to be taken, so follow preferences until two meet. That
-    needs three passes over the matrix at most, where sorting its entries would take far longer.
+    A row and a column that prefer each other are bound to be paired. So go from a row to its best
+    free column, from there to that column's best free row, and so on, until two prefer each other.
+    That takes three passes over the matrix at most, which is far quicker than sorting it.
     """
     count = len(similarity)
-    sides, taken = (similarity, similarity.T.copy()), np.zeros((2, count), similarity.dtype)
-    order, chain = np.full(count, -1), []
-    for first in range(count):
-        chain = [first] if order[first] < 0 else []
-        while chain:
-            side = (len(chain) - 1) % 2
-            scores = sides[side][chain[-1]] + taken[1 - side]
+    by_column = similarity.T.copy()
+    # Added to the scores: -inf once a row or a column has been paired.
+    row_penalty, column_penalty = np.zeros((2, count), similarity.dtype)
+    column_of = np.full(count, -1)
+    for first_row in range(count):
+        path = [first_row] if column_of[first_row] < 0 else []  # a row, a column, a row...
+        while path:
+            at_row = len(path) % 2 == 1
+            if at_row:
+                scores = similarity[path[-1]] + column_penalty
+            else:
+                scores = by_column[path[-1]] + row_penalty
             best = int(scores.argmax())
-            if len(chain) == 1 or scores[chain[-2]] < scores[best]:
-                chain.append(best)
+            if len(path) == 1 or scores[best] > scores[path[-2]]:
+                path.append(best)
                 continue
-            row, column = (chain.pop(), chain.pop())[:: -1 if side else 1]
-            order[row], taken[0, row], taken[1, column] = column, -np.inf, -np.inf
-    return order
+            last, previous = path.pop(), path.pop()
+            row, column = (last, previous) if at_row else (previous, last)
+            column_of[row] = column
+            row_penalty[row] = column_penalty[column] = -np.inf
+    return column_of

@@ -1,49 +1,35 @@
-"""The operations in the estimator's innermost loop, and faster forms of them for float64 on a CPU.
+"""The numerical operations that the losses are written in.
 
-There XLA's own `exp` divides, its `log1p` is not vectorised, and its reductions are slow over a
-leading axis. With the forms here a log-sum-exp takes under half the time, and is as exact. They are
-not meant to be differentiated.
+Many take `Slabs`: an array with the outputs on its first axis, cut along that axis into a list of
+equal parts. One slab always works. Several are combined element by element, which XLA fuses into
+one loop over examples, and runs several times faster than a reduction.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from numpy.polynomial import Chebyshev, Polynomial
 
+from bvdjax.types import PyTree
 
-class Arithmetic(NamedTuple):
-    exp: Callable[[jax.Array], jax.Array]  # for arguments up to 0
-    log1p: Callable[[jax.Array], jax.Array]  # for finite arguments
-    max: Callable[[jax.Array], jax.Array]  # over the first axis; may drop a NaN
-    sum: Callable[..., jax.Array]  # over the first axis, or over `axis=`
-    below: Callable[[jax.Array, jax.Array], jax.Array]  # x - top, and exactly 0 where x is the top
-    stored: Callable[[Any], Any]  # the identity, for values that should be computed only once
-
+Slabs = list[jax.Array]
 
 MOST_SLABS = 16
-LN2 = math.log(2)
-MANTISSA, BIAS = 52, 1023  # a float64's bits below its exponent, and that exponent's zero
-
-# (2^r - 1) / r on [-1/2, 1/2]: its Taylor series, shortened in the Chebyshev basis.
-_EXP2 = (
-    Polynomial([LN2**k / math.factorial(k) for k in range(1, 18)])
-    .convert(kind=Chebyshev, domain=(-0.5, 0.5))
-    .truncate(11)
-    .convert(kind=Polynomial)
-    .coef.tolist()
-)
-_ATANH = [1 / k for k in range(1, 21, 2)]  # atanh(s) / s, in powers of s^2
+SMALL_STEP = 0.1  # the range of `exp_excess`
 
 
-def slabs(z: jax.Array, axis: int = 0) -> list[jax.Array]:
+def slabs(z: jax.Array, axis: int = 0) -> Slabs:
     """`z` in as many equal parts along an axis as one fused loop should combine."""
     count = max(n for n in range(1, MOST_SLABS + 1) if z.shape[axis] % n == 0)
     return list(jnp.split(z, count, axis))
+
+
+def slabs_like(z: jax.Array, other: Slabs) -> Slabs:
+    return list(jnp.split(z, len(other)))
 
 
 def ordered(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -56,70 +42,73 @@ def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """Horner's rule on the even and the odd powers, which a core can work on side by side."""
     square = x * x
 
-    def horner(coefficients: Sequence[float]) -> Any:
+    def horner(coefficients: Sequence[float]) -> jax.Array | float:
         head, *tail = coefficients
         return head + square * horner(tail) if tail else head
 
     return horner(coefficients[::2]) + x * horner(coefficients[1::2])
 
 
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.uint64)
+def exp_excess(x: jax.Array) -> jax.Array:
+    """`exp(x) - 1 - x` for `|x| < SMALL_STEP`, by its series, since the difference would cancel."""
+    return polynomial([1 / math.factorial(k) for k in range(2, 12)], x) * x * x
 
 
-def _float(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float64)
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """JAX's own operations. `cpu.CpuFloat64` replaces some of them by faster ones."""
 
+    def exp(self, x: jax.Array) -> jax.Array:
+        """The exponential of numbers up to 0."""
+        return jnp.exp(x)
 
-@jax.jit
-def _exp(x: jax.Array) -> jax.Array:
-    """`2^n 2^r`, with `n` whole. Adding `2^52` moves it into the low bits; `-BIAS` gives 0."""
-    power = x * (1 / LN2)
-    power = jnp.where(power < -BIAS, -BIAS, power)
-    n = jnp.round(power)
-    scale = _float(_bits(n + (2.0**MANTISSA + BIAS)) << MANTISSA)
-    return polynomial([1, *_EXP2], power - n) * scale
+    def log1p(self, x: jax.Array) -> jax.Array:
+        """`log(1 + x)` of finite numbers."""
+        return jnp.log1p(x)
 
+    def max(self, x: jax.Array) -> jax.Array:
+        """The maximum over the first axis. It need not notice a NaN."""
+        return jnp.max(x, axis=0)
 
-@jax.jit
-def _log1p(x: jax.Array) -> jax.Array:
-    """`n log 2 + log((1 + x) / 2^n)`, with `2^n` so near `1 + x` that atanh's series is short."""
-    exponent = _bits((1 + x) * math.sqrt(2)) >> MANTISSA
-    n = _float(exponent | _bits(jnp.float64(2.0**MANTISSA))) - (2.0**MANTISSA + BIAS)
-    nearest = _float(exponent << MANTISSA)
-    s = (x - (nearest - 1)) / (x + (nearest + 1))
-    return n * LN2 + 2 * s * polynomial(_ATANH, s * s)
+    def sum(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        return jnp.sum(x, axis=axis)
 
+    def below(self, x: jax.Array, top: jax.Array) -> jax.Array:
+        """`x - top`, where `top` is the maximum of `x`: exactly 0 at that maximum."""
+        return x - top
 
-@jax.jit
-def _below(x: jax.Array, top: jax.Array) -> jax.Array:
-    """If `x` is a product, `x - top` would be fused with it, and so miss the rounding of `top`."""
-    return ordered(x, jnp.broadcast_to(top, x.shape))[0] - top
+    def stored(self, value: PyTree) -> PyTree:
+        """`value` itself, marked as too dear to compute again at each of its uses."""
+        return value
 
+    def total(self, parts: Iterable[jax.Array]) -> jax.Array:
+        """The sum over outputs of an array in slabs."""
+        return self.sum(functools.reduce(jnp.add, parts))
 
-@functools.partial(jax.jit, static_argnames=("combine", "axis"))
-def _fold(combine: Callable[..., jax.Array], x: jax.Array, axis: int = 0) -> jax.Array:
-    """Reduce an axis slab by slab. What is left over from even slabs waits for the next round."""
-    while (length := x.shape[axis]) > 1:
-        spare = length % MOST_SLABS if len(slabs(x, axis)) < min(4, length) else 0
-        even, rest = jnp.split(lax.optimization_barrier(x), [length - spare], axis)
-        x = jnp.concatenate([functools.reduce(combine, slabs(even, axis)), rest], axis)
-    return x.squeeze(axis)
+    def log_sum_exp(self, z: Slabs) -> tuple[jax.Array, jax.Array]:
+        """The log-sum-exp over outputs as `top + rest`, each part with a small relative error."""
+        # The largest output adds exactly 1 to the sum. Leaving it out keeps the others' digits.
+        leaders, others = z[0], []
+        for part in z[1:]:
+            other, leaders = ordered(leaders, part)
+            others.append(other)
+        if len(leaders) == 1:
+            top = self.stored(leaders[0])
+            excess = self.total(self.exp(part - top) for part in others)
+        else:
+            top = lax.stop_gradient(self.max(leaders))
+            lead = self.below(leaders, top)
+            is_top = (lead == 0).astype(top.dtype)
+            excess = self.total([self.exp(lead) - is_top, *(self.exp(a - top) for a in others)])
+            excess += self.sum(is_top) - 1  # outputs that tie for the top
+        return top, self.stored(self.log1p(self.stored(excess)))
 
+    def log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
+        """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
+        top, log_sum = self.log_sum_exp(z)
+        return [self.below(part, top) for part in z], log_sum
 
-PLAIN = Arithmetic(
-    exp=jnp.exp,
-    log1p=jnp.log1p,
-    max=functools.partial(jnp.max, axis=0),
-    sum=functools.partial(jnp.sum, axis=0),
-    below=jnp.subtract,
-    stored=lambda value: value,
-)
-CPU_FLOAT64 = Arithmetic(
-    exp=_exp,
-    log1p=_log1p,
-    max=jax.jit(lambda x: lax.optimization_barrier(_fold(lambda a, b: ordered(a, b)[1], x))),
-    sum=functools.partial(_fold, lax.add),
-    below=_below,
-    stored=lax.optimization_barrier,
-)
+    def exponentials(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The maximum over outputs, and `exp(z - maximum)`."""
+        top = self.max(z)
+        return top, self.exp(z - top)

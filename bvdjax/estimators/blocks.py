@@ -1,127 +1,110 @@
-"""The margins in float64, streamed through blocks of examples on every core or device."""
+"""Cutting batches of examples into blocks of one size, and computing them side by side."""
 
-import functools
 import math
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bvdjax import devices
-from bvdjax.estimators.arguments import Problem
+from bvdjax.estimators.arguments import Problem, select_examples
 from bvdjax.estimators.losses import Loss
-from bvdjax.estimators.margins import Margins, margins
-from bvdjax.estimators.members import members_first
+from bvdjax.estimators.margins import ROOM, Margins, Options
+from bvdjax.estimators.methods import Direct, fastest_method
 from bvdjax.estimators.readout import Readout
-from bvdjax.estimators.terms import ROOM, TERMS
+from bvdjax.estimators.workers import Workers
 
-# The most input values in the blocks being worked on: over all cores, or on one accelerator.
-BLOCK = {"cpu": 2**24, "accelerator": 2**27}
-VECTOR = 16
-
-
-def _laid_out(block: Problem, kind: str, back: bool = False) -> Problem:
-    """On a CPU, the copy that `device_put` makes anyway is the fastest way to transpose."""
-    if kind != "cpu" or block.grouping is not None:
-        return block
-    return block._replace(predictions=members_first(block.predictions, back))
+VECTOR = 16  # examples in a block come in multiples of this, if memory allows
+WORTH_A_THREAD = 256  # examples
+KERNEL_BYTES = 24  # for each weight: as it came, in float64, and a working copy
 
 
-def _stacked(block: Problem, loss: Loss, kind: str, per_member: bool) -> Margins:
-    """One block's margins with `TERMS` on the first axis, since each array fetched takes time."""
-    block = _laid_out(block, kind, back=True)  # which cancels the estimator's own transpose
-    loss = loss.for_cpu_float64() if kind == "cpu" else loss
-    found = margins(block, loss, np.float64, ROOM[kind], per_member)
-    return jax.tree.map(lambda *rows: jnp.stack(rows), *(found[name] for name in TERMS))
+class Blocks:
+    """Computes batch after batch, keeping what they share: tables, weights and a compilation."""
+
+    def __init__(self, per_member: bool, progress: bool) -> None:
+        self._per_member, self._progress = per_member, progress
+        self._method: Direct | None = None
+        self._size = 0
+
+    def margins(
+        self, problem: Problem, loss: Loss, pairs: bool, examples_in_all: int
+    ) -> Iterator[tuple[np.ndarray, Margins]]:
+        """Each block's examples and stacked margins. Examples of weight 0 are never looked at."""
+        workers = self._method.workers if self._method else _workers_for(problem)
+        if workers.kind == "cpu":  # slices of NumPy arrays are views
+            problem = jax.tree.map(np.asarray, problem)
+        method = self._method_for(problem, loss, pairs, examples_in_all, workers)
+        method.prepare(problem, self._progress)
+        # Another size means another compilation, so the size changes only for a clear gain.
+        best_size = block_size(problem.shape.examples, *method.block_sizes(problem), workers.count)
+        if best_size > 2 * self._size:
+            self._size = best_size
+        size, counted = self._size, np.flatnonzero(problem.example_weights)
+
+        def one_block(index: int) -> tuple[np.ndarray, Margins]:
+            examples = counted[index * size : (index + 1) * size]
+            stacked = method.margins(_block(problem, examples, size), index % len(workers.places))
+            return examples, stacked._replace(by_example=stacked.by_example[:, : len(examples)])
+
+        return workers.map(one_block, range(math.ceil(len(counted) / size)), method.threads)
+
+    def _method_for(
+        self, problem: Problem, loss: Loss, pairs: bool, examples: int, workers: Workers
+    ) -> Direct:
+        fastest = fastest_method(problem, loss, examples, workers.kind)
+        if type(self._method) is not fastest:
+            self._method, self._size = None, 0
+        if self._method is None or not self._method.suits(problem, loss):
+            options = Options(ROOM[workers.kind], pairs, self._per_member)
+            self._method = fastest(problem, loss, options, workers)
+        return self._method
 
 
-# Older versions of XLA drop the barriers of `Arithmetic.stored` before they fuse, unless told.
-_CPU_OPTIONS = {name: f"{passes},cse_barrier_expander" for name, passes in devices.ONE_CORE.items()}
-_STACKED = {
-    kind: jax.jit(_stacked, static_argnums=(1, 2, 3), compiler_options=options)
-    for kind, options in {"cpu": _CPU_OPTIONS, "accelerator": None}.items()
-}
+def _workers_for(problem: Problem) -> Workers:
+    """The devices that have float64, or the host if a readout's kernel would crowd them."""
+    z = problem.predictions
+    crowds = isinstance(z, Readout) and KERNEL_BYTES * z.kernel.size > devices.free_memory()
+    return Workers(jax.local_devices(backend="cpu") if crowds else devices.float64_devices())
 
 
-def _kind(place: Any) -> str:
-    return "cpu" if place.platform == "cpu" else "accelerator"
+def block_size(examples: int, quickest: int, most: int, workers: int) -> int:
+    """A size near `quickest` that gives every worker a block, and leaves the last nearly full."""
+    aim = max(1, min(quickest, max(examples // workers, WORTH_A_THREAD)))
+    even = examples / math.ceil(examples / aim)
+    return max(1, min(VECTOR * math.ceil(even / VECTOR), most))
 
 
-def measure(problem: Problem, loss: Loss, per_member: bool) -> dict[str, Margins]:
-    examples, places = problem.shape.examples, devices.float64_devices()
-    kind = _kind(places[0])
-    if kind == "cpu":  # slices of NumPy arrays are views
-        problem = jax.tree.map(np.asarray, problem)
-    sharing = devices.cores() if kind == "cpu" else 1
-    workers = max(sharing, len(places))
-    size = _block_size(problem, kind, sharing, workers)
-
-    @functools.cache
-    def last_layer(place: Any) -> tuple[Any, Any]:
-        return jax.device_put(_laid_out(problem, kind).predictions[1:], place)
-
-    def one_block(index: int) -> dict[str, Margins]:
-        # The last block overlaps the one before it, so that one compilation serves all.
-        start, place = min(index * size, examples - size), places[index % len(places)]
-        rows, repeated = slice(start, start + size), index * size - start
-        with jax.enable_x64(True), jax.default_device(place):  # each thread has its own scope
-            block = _laid_out(_block(problem, rows, repeated, loss), kind)
-            if isinstance(z := block.predictions, Readout):
-                block = block._replace(predictions=Readout(z.hidden, *last_layer(place)))
-            block = jax.device_put(block, place)
-            found = jax.device_get(_STACKED[kind](block, loss, kind, per_member))
-        by_example = found.by_example.reshape(len(TERMS), size, -1).sum(2)[:, repeated:]
-        return dict(zip(TERMS, map(Margins, found.by_trial, found.by_member, by_example)))
-
-    with ThreadPoolExecutor(min(workers, 32)) as pool:
-        return join(pool.map(one_block, range(math.ceil(examples / size))))
+def _block(problem: Problem, examples: np.ndarray, size: int) -> Problem:
+    """These examples, filled up to `size` with copies that have no weight."""
+    filling = (0, size - len(examples))
+    index: np.ndarray | slice = np.pad(examples, filling, mode="edge")
+    if len(examples) == size == examples[-1] + 1 - examples[0]:  # consecutive, so need no copy
+        index = slice(examples[0], examples[-1] + 1)
+    targets, truth = jax.tree.map(lambda y: y[index], (problem.targets, problem.truth))
+    with jax.enable_x64(True):
+        predictions = select_examples(problem.predictions, index)
+    weights = np.pad(problem.example_weights[examples], filling)
+    return problem._replace(
+        predictions=predictions, targets=targets, truth=truth, example_weights=weights
+    )
 
 
-def _block(problem: Problem, rows: slice, repeated: int, loss: Loss) -> Problem:
-    """These examples, of which the first `repeated` get no weight."""
-    z, weights = problem.predictions, problem.example_weights[rows].copy()
-    y, truth = jax.tree.map(lambda a: a[rows], (problem.targets, problem.truth))
-    weights[:repeated] = 0
-    if isinstance(z, Readout):
-        z = z._replace(hidden=z.hidden[:, rows])
-    elif loss.separable:  # each output can count as an example, which saves transposing them
-        z, weights = z[:, :, rows].reshape(*z.shape[:2], -1, 1), weights.repeat(z.shape[3])
-        y, truth = jax.tree.map(lambda a: a.reshape(-1, 1), (y, truth))
-    else:
-        z = z[:, :, rows]
-    return problem._replace(predictions=z, targets=y, truth=truth, example_weights=weights)
+# TEMPORARY: until the sweep has moved to Estimate
+def measure(problem, loss, per_member):
+    from bvdjax.estimators.terms import TERMS
+
+    weights = problem.example_weights
+    problem = problem._replace(example_weights=np.maximum(weights, 1e-200))
+    parts = Blocks(per_member, False).margins(problem, loss, False, len(weights))
+    return join(dict(zip(TERMS, map(Margins, *part))) for _, part in parts)
 
 
-def _block_size(problem: Problem, kind: str, sharing: int, workers: int) -> int:
-    """Examples per block: few enough for the cache, but whole vectors of them if memory allows."""
-    trials, members, examples, outputs = problem.shape
-    stored = members if isinstance(problem.predictions, Readout) else members * outputs
-    if problem.grouping is not None:
-        stored += (len(problem.grouping) + members // trials) * outputs
-    fits = BLOCK[kind] // (trials * stored * min(sharing, 8))
-    quick = min(fits, ROOM[kind] // (trials * outputs))
-    if kind == "cpu":
-        quick = min(fits // 4, 512, 4 * ROOM[kind] // (trials * outputs))
-    blocks = math.ceil(examples / max(min(quick, max(examples // workers, 256)), 1))
-    return max(1, min(VECTOR * math.ceil(examples / blocks / VECTOR), fits, examples))
+def join(parts):
+    parts = list(parts)
+    columns = {k: list(zip(*(part[k] for part in parts))) for k in parts[0]}
+    return {k: Margins(sum(t), sum(m), np.concatenate(n)) for k, (t, m, n) in columns.items()}
 
 
-def join(parts: Iterable[dict[str, Margins]]) -> dict[str, Margins]:
-    """The margins of consecutive blocks of examples, as those of the whole.
-
-    Each is let go as it comes. Kept, they would pin the freed blocks around them in the heap.
-    """
-    whole: dict[str, Margins] = {}
-    for part in parts:
-        for name, (by_trial, by_member, by_example) in part.items():
-            trials, members, examples = whole.get(name, (0, 0, []))
-            examples.append(by_example.copy())
-            whole[name] = Margins(trials + by_trial, members + by_member, examples)
-    return {k: v._replace(by_example=np.concatenate(v.by_example)) for k, v in whole.items()}
-
-
-def all_finite(found: dict[str, Margins]) -> bool:
+def all_finite(found):
     return all(np.isfinite(term.by_example).all() for term in found.values())

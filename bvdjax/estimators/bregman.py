@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bvdjax.estimators.losses import Loss, Measure
+from bvdjax.estimators.arithmetic import Slabs
+from bvdjax.estimators.losses import Divergence, Loss
 
 NEWTON_STEPS = 100
 
@@ -21,6 +22,13 @@ class Bregman(Loss):
             to a scalar. `z @ z / 2` gives half the squared error, `logsumexp` the cross-entropy
             (on one-hot targets) and `exp(z).sum()` the Poisson loss. The conjugate `A*` is found
             numerically. A target that `grad A` cannot approach gives NaN.
+
+    Example:
+        >>> import bvdjax
+        >>> half_squared_error = bvdjax.Bregman(lambda z: z @ z / 2)
+        >>> result = bvdjax.decompose([[[1.0], [3.0]], [[3.0], [5.0]]], [0.0], half_squared_error)
+        >>> round(result.risk, 9)
+        5.0
     """
 
     name = "bregman"
@@ -29,21 +37,27 @@ class Bregman(Loss):
     def _value(self, z: jax.Array) -> jax.Array:
         return jnp.sum(self.potential(z))
 
-    def _gap(self, y: jax.Array, best: jax.Array) -> Measure:
+    def _divergence(self, y: jax.Array, best: jax.Array) -> Divergence:
+        """The divergence from the prediction `best`, at which the potential's gradient is `y`."""
         value = jnp.vectorize(self._value, signature="(c)->()")
         floor = value(jnp.moveaxis(best, 0, -1))
 
-        def measure(parts: list[jax.Array]) -> jax.Array:
+        def divergence(parts: Slabs) -> jax.Array:
             z = jnp.concatenate(parts)
             return value(jnp.moveaxis(z, 0, -1)) - floor - (y * (z - best)).sum(0)
 
-        return measure
+        return divergence
 
-    def error_from(self, y: jax.Array) -> Measure:
-        return lambda z: self._gap(y, self.link(y, jnp.concatenate(z)[:, :1]))(z)
+    def error_from(self, y: jax.Array) -> Divergence:
+        def error(z: Slabs) -> jax.Array:
+            best = self.link(y, near=jnp.concatenate(z)[:, :1])
+            return self._divergence(y, best)(z)
 
-    def divergence_from(self, centre: jax.Array) -> Measure:
-        return self._gap(jnp.apply_along_axis(jax.grad(self._value), 0, centre), centre)
+        return error
+
+    def divergence_from(self, centre: jax.Array) -> Divergence:
+        slope = jnp.apply_along_axis(jax.grad(self._value), 0, centre)
+        return self._divergence(slope, centre)
 
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
         y, near = (jnp.moveaxis(lax.stop_gradient(a), 0, -1) for a in (y, near))
@@ -67,6 +81,7 @@ class Bregman(Loss):
             tries = z - lengths[:, None] * jnp.linalg.solve(damped, jax.grad(objective)(z))
             tries = jnp.concatenate([tries, z[None]])
             values = jnp.nan_to_num(jax.vmap(objective)(tries), nan=jnp.inf)
+            # Take the longest step among those that rounding cannot tell from the best.
             as_good = values <= values.min() + 8 * eps * jnp.abs(values.min())
             return count + 1, tries[lax.argmax(as_good.astype(jnp.int32), 0, jnp.int32)]
 

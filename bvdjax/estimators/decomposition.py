@@ -1,33 +1,47 @@
-"""From margins to the result that users see: values, standard errors, and how they print."""
+"""The result that users see: the terms, their errors, and how they print."""
 
 import dataclasses
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bvdjax.estimators.losses import Loss, ZeroOne
-from bvdjax.estimators.margins import Margins
+from bvdjax import checks
 from bvdjax.estimators.terms import TERMS, Terms
+from bvdjax.estimators.uncertainty import ONE_TRIAL_TERMS, Uncertainty
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Each variance, and the terms that it trades with (with their sign) when it is re-estimated.
-TRADES = {
-    "variance": {"bias": -1, "residual": -1, "disparity": -1},
-    "ensemble_variance": {"ensemble_bias": -1, "disparity": 1, "disagreement": 1},
-}
+LEGEND = (
+    "The network as a whole: risk = ensemble_bias + ensemble_variance. "
+    "Its units (the members): risk = bias + variance - diversity."
+)
+ONE_TRIAL_LEGEND = (
+    "risk is the network's, and diversity its units'. Bias and variance need several trials."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Decomposition(Terms):
-    """The `Terms` as floats or NumPy arrays, with their standard errors.
+    """The `Terms` as floats or NumPy arrays, with their errors. `decompose` returns it.
 
     Attributes:
-        standard_error: `Terms` holding the standard error of each mean, over trials and examples.
-            NaN where there are too few trials: two are needed for risk and diversity, three for
-            the rest.
+        standard_error: `Terms` holding the error of each mean, over trials and test rows. It is
+            widened for skewed losses and for few trials, so that the value plus or minus 1.96 of
+            it is a 95% band. NaN where there are too few trials: risk and diversity need two, and
+            the rest need three, or two pairs.
+        loss: The loss's name.
+        trials: The number of trials.
+        members: The number of members, after any grouping.
+        examples: The number of examples with a weight above 0.
+        pairs: Whether the variances were taken within pairs of trials.
+
+    Example:
+        >>> import bvdjax, numpy as np
+        >>> predictions = np.random.default_rng(0).normal(size=(20, 5, 100))
+        >>> result = bvdjax.decompose(predictions, np.zeros(100), "squared_error")
+        >>> round(result.risk, 2), round(result.standard_error.risk, 2)
+        (0.19, 0.01)
     """
 
     standard_error: Terms
@@ -35,9 +49,46 @@ class Decomposition(Terms):
     trials: int
     members: int
     examples: int
+    pairs: bool
+    _means: dict[str, float]
+    _uncertainties: dict[str, Uncertainty]
+
+    def interval(self, level: float = 0.95) -> tuple[Terms, Terms]:
+        """A confidence interval for each term's mean, which is longer on the side of its tail.
+
+        Args:
+            level: The chance that an interval should cover its term.
+
+        Returns:
+            The lower ends and the upper ends.
+
+        Example:
+            >>> import bvdjax, numpy as np
+            >>> predictions = np.random.default_rng(0).normal(size=(20, 5, 100))
+            >>> low, high = bvdjax.decompose(predictions, np.zeros(100), "squared_error").interval()
+            >>> low.risk < 1 / 5 < high.risk
+            True
+        """
+        level = checks.between("level", level, 0, 1, "()")
+        low, high = {}, {}
+        for name, mean in self._means.items():
+            below, above = self._uncertainties[name].reach(level)
+            low[name], high[name] = mean - below, mean + above
+        return Terms(**low), Terms(**high)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row per term; or, for arrays of terms, a row per example or member."""
+        """The terms as a table.
+
+        Returns:
+            A row per term, with the columns `value` and `standard_error`. For arrays of terms, a
+            row per example or member, with a column per term.
+
+        Example:
+            >>> import bvdjax
+            >>> result = bvdjax.decompose([[[1.0], [3.0]], [[3.0], [5.0]]], [0.0], "squared_error")
+            >>> float(result.to_pandas().loc["risk", "value"])
+            10.0
+        """
         import pandas as pd
 
         values = {name: getattr(self, name) for name in TERMS}
@@ -47,99 +98,37 @@ class Decomposition(Terms):
         return pd.DataFrame({"value": values, "standard_error": errors})
 
     def _title(self) -> str:
-        return (
-            f"{self.loss}: {self.trials} trials, {self.members} members, {self.examples} examples"
-        )
+        trials = f"{self.trials} trials" + (" (variances within pairs)" if self.pairs else "")
+        return f"{self.loss}: {trials}, {self.members} members, {self.examples} examples"
+
+    def _shown(self) -> tuple["pd.DataFrame", str]:
+        """The table to print, without what one trial cannot measure, and the line below it."""
+        if self.trials > 1:
+            return self.to_pandas(), LEGEND
+        unmeasured = [name for name in TERMS if name not in ONE_TRIAL_TERMS]
+        axis = "columns" if np.ndim(self.risk) else "index"
+        return self.to_pandas().drop(unmeasured, axis=axis), ONE_TRIAL_LEGEND
 
     def __repr__(self) -> str:
-        return f"{self._title()}\n{self.to_pandas()}"
+        table, legend = self._shown()
+        return f"{self._title()}\n{table}\n{legend}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._title()}</p>{self.to_pandas().to_html(max_rows=12)}"
+        table, legend = self._shown()
+        return f"<p>{self._title()}</p>{table.to_html(max_rows=20)}<p>{legend}</p>"
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def summarise(
-    found: dict[str, Margins],
-    weights: np.ndarray,
-    loss: Loss,
-    *,
-    per_example: bool = False,
-    per_member: bool = False,
-    unbiased: bool = False,
-) -> Decomposition:
-    if per_example and per_member:
-        raise ValueError("Pass per_example or per_member, not both.")
-    total = weights.sum()
-    found = {k: Margins(t / total, m / total, n) for k, (t, m, n) in found.items()}
-    trials, members, _ = map(len, found["risk"])
-    if unbiased and (trials == 1 or isinstance(loss, ZeroOne)):
-        raise ValueError("unbiased needs at least two trials and a loss other than zero_one.")
-    if trials == 1:
-        warnings.warn(
-            "With one trial the variances are zero by construction, and are counted as bias. "
-            "Train on several subsets to measure them.",
-            stacklevel=4,
-        )
-    if not isinstance(loss, ZeroOne):
-        found = _with_influences(found)
-    if unbiased:
-        found = _traded(found, lambda term: Margins(*(a / (trials - 1) for a in term)))
+def summarise(found, weights, loss, **options):  # TEMPORARY: until the sweep has moved to Estimate
+    from bvdjax.estimators.estimate import ROWS, Estimate
 
-    def value(term: Margins) -> Any:
-        if per_example or per_member:
-            return term.by_example if per_example else term.by_member
-        return float(term.by_example @ weights / total)
-
-    def error(name: str) -> float:
-        needs = 2 if name in ("risk", "diversity", "noise") else 3
-        return _standard_error(found[name], weights / total) if trials >= needs else np.nan
-
-    return Decomposition(
-        **{name: value(found[name]) for name in TERMS},
-        standard_error=Terms(*map(error, TERMS)),
-        loss=loss.name,
-        trials=trials,
-        members=members,
-        examples=int(np.count_nonzero(weights)),
+    e = Estimate(loss, **options)
+    e._by_trial, e._by_member, by_example = map(
+        np.stack, zip(*(found.get(k, found["risk"]) for k in ROWS))
     )
-
-
-def _traded(found: dict[str, Margins], extra: Any) -> dict[str, Margins]:
-    """Add `extra(variance)` to each variance, keeping the identities between the terms."""
-    result = dict(found)
-    for variance, others in TRADES.items():
-        for name, sign in {variance: 1, **others}.items():
-            result[name] = Margins(
-                *(a + sign * b for a, b in zip(result[name], extra(found[variance])))
-            )
-    return result
-
-
-def _with_influences(found: dict[str, Margins]) -> dict[str, Margins]:
-    """Make `by_trial` vary as each term's jackknife pseudo-values do.
-
-    A bias has no value of its own in a trial, but the identities give each trial's pull on it.
-    A trial's divergence is measured from a centroid that it helped to place, which shrinks its
-    spread by `(trials - 2) / (trials - 1)`.
-    """
-    t = {name: term.by_trial for name, term in found.items()}
-    t["residual"] = t["risk"] - t["noise"] - t["variance"]
-    t["bias"] = t["residual"] + t["diversity"]
-    t["ensemble_bias"] = t["risk"] - t["noise"] - t["ensemble_variance"]
-    t["disparity"] = t["bias"] - t["ensemble_bias"]
-    found = {name: term._replace(by_trial=t[name]) for name, term in found.items()}
-    spare = max(len(t["risk"]) - 2, 1)
-    return _traded(
-        found, lambda term: Margins((term.by_trial - term.by_trial.mean()) / spare, 0, 0)
+    e._by_example, e._weights, e._row_lengths = (
+        [by_example],
+        [weights],
+        [np.ones(len(weights), int)],
     )
-
-
-def _standard_error(term: Margins, shares: np.ndarray) -> float:
-    """Trials and examples as two independent samples, whose errors add in quadrature."""
-    concentration = shares @ shares  # 1 / examples, when the weights are equal
-    if concentration >= 1:
-        return np.nan
-    spread = shares * (term.by_example - term.by_example @ shares)
-    over_examples = spread @ spread / (1 - concentration)
-    return float(np.sqrt(term.by_trial.var(ddof=1) / len(term.by_trial) + over_examples))
+    e._layout = e._by_trial.shape[1], 0, 0
+    return e.result()

@@ -1,17 +1,13 @@
 """Losses, in their natural coordinates: values, logits or log-rates.
 
-In those coordinates every centroid is a mean, so a loss only has to supply its divergence.
-
-Losses take their arguments as `Slabs`: an array with the outputs on its first axis, cut along that
-axis into a list of equal parts. One slab always works. Several are combined element by element,
-which XLA fuses into one loop over examples, and runs several times faster than a reduction.
+In those coordinates every centroid is a mean, so a loss only has to supply its divergence. Arrays
+have the outputs on their first axis and the examples on their last; predictions come as `Slabs`.
 """
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,30 +17,23 @@ from jax.scipy.special import xlogy
 from scipy import special
 
 from bvdjax import checks, devices
-from bvdjax.estimators.arithmetic import CPU_FLOAT64, PLAIN, Arithmetic, ordered, polynomial
+from bvdjax.estimators.arithmetic import SMALL_STEP, Arithmetic, Slabs, exp_excess, slabs_like
+from bvdjax.types import Array
 
-Slabs = list[jax.Array]
-Measure = Callable[[Slabs], jax.Array]
+# From predictions `[output, ..., example]` to their loss `[..., example]` against a fixed target.
+Divergence = Callable[[Slabs], jax.Array]
 
-NEAR = 0.1
-
-
-def _like(z: jax.Array, other: Slabs) -> Slabs:
-    return list(jnp.split(z, len(other)))
-
-
-def _class_shares(labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    return np.bincount(np.unique(labels.ravel(), return_inverse=True)[1], shares)
-
-
-def _exp_excess(x: jax.Array) -> jax.Array:
-    """`exp(x) - 1 - x` for `|x| < NEAR`, by its series, since the difference would cancel."""
-    return polynomial([1 / math.factorial(k) for k in range(2, 12)], x) * x * x
+# Stands in for a logit of -inf, which would give 0 * inf. Any mean that includes it still lies
+# below `-HUGE`, which no real logit does.
+MASKED, HUGE = -1e30, 1e18
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A Bregman loss. Methods return a function, so that work on the fixed side is done once."""
+    """A Bregman loss. A new one is a subclass with a `name` and the next three methods.
+
+    Two of them return a function, so that the work on the fixed side is done once.
+    """
 
     name: ClassVar[str]
     separable: ClassVar[bool] = False  # whether it is a sum of one loss per output
@@ -52,48 +41,45 @@ class Loss:
     takes_counts: ClassVar[bool] = False  # whether its targets are counts, which cannot be scaled
     votes: ClassVar[bool] = False  # whether predictions are labels, which are combined by a vote
     quadratic: ClassVar[bool] = False  # whether it is the squared distance to the target
-    _cpu_float64: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+    arithmetic: Arithmetic = dataclasses.field(default=Arithmetic(), kw_only=True, repr=False)
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return CPU_FLOAT64 if self._cpu_float64 else PLAIN
-
-    def for_cpu_float64(self) -> Self:
-        return dataclasses.replace(self, _cpu_float64=True)
-
-    def _sum(self, parts: Iterable[jax.Array]) -> jax.Array:
-        return self.arithmetic.sum(functools.reduce(jnp.add, parts))
-
-    def error_from(self, y: jax.Array) -> Measure:
-        """The loss of predictions against the targets `y`, `[output, ..., example]`."""
+    def error_from(self, y: jax.Array) -> Divergence:
+        """The loss of predictions against the targets `y`."""
         raise NotImplementedError
 
-    def divergence_from(self, centre: jax.Array) -> Measure:
+    def divergence_from(self, centre: jax.Array) -> Divergence:
         """The loss of predictions against another prediction, which stands in for the target."""
         raise NotImplementedError
-
-    def fine_divergence_from(self, centre: jax.Array) -> Measure:
-        """The same at greater cost, for averages, which lie closer together than members do."""
-        return self.divergence_from(centre)
 
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
         """The prediction whose loss against `y` is zero. `near` is any valid prediction."""
         raise NotImplementedError
 
+    def fine_divergence_from(self, centre: jax.Array) -> Divergence:
+        """`divergence_from` at greater cost, for averages, which lie closer than members do."""
+        return self.divergence_from(centre)
+
+    def using(self, arithmetic: Arithmetic) -> Self:
+        return dataclasses.replace(self, arithmetic=arithmetic)
+
     def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
         """The centroid of `z` along an axis (Definition 1). `weights` sum to one."""
         if weights is None:
-            return jnp.expand_dims(self.arithmetic.sum(z, axis=axis), axis) / z.shape[axis]
+            return jnp.expand_dims(self.arithmetic.sum(z, axis), axis) / z.shape[axis]
         weights = jnp.expand_dims(weights, [a for a in range(z.ndim) if a != axis])
         return (z * weights).sum(axis, keepdims=True)
 
-    def origin(self, first: jax.Array) -> Any:
+    def made_finite(self, z: jax.Array) -> jax.Array:
+        """`z`, with a finite stand-in for any infinity that is a valid prediction."""
+        return z
+
+    def origin(self, first: jax.Array) -> jax.Array | int:
         """What to take from the targets. `first` is one prediction, `[output, 1, example]`."""
         return 0
 
-    def offset(self, z: jax.Array, first: jax.Array) -> Any:
-        """What to take from `z`, so that no term changes but a large offset eats no digits."""
-        return self.origin(first)
+    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
+        """`z` moved so that no term changes, but a large offset eats no digits."""
+        return z - self.origin(first)
 
     def constant_loss(self, y: np.ndarray, weights: np.ndarray | None = None) -> float:
         """The mean loss of the best constant prediction.
@@ -117,7 +103,7 @@ class Loss:
     def check_outputs(self, outputs: int) -> None:
         """Refuse a number of outputs that the loss means nothing for."""
 
-    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+    def targets(self, y: Array, outputs: int, what: str = "targets") -> Array:
         """`y` as `[example, output]`. Its values are checked too, unless it is traced."""
         if y.shape[1:] != (outputs,) and not (y.ndim == 1 and outputs == 1):
             raise ValueError(
@@ -135,13 +121,10 @@ class SquaredError(Loss):
     name = "squared_error"
     separable = quadratic = True
 
-    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
-        return (shares @ (y - shares @ y) ** 2).sum()
+    def error_from(self, y: jax.Array) -> Divergence:
+        return lambda z: self.arithmetic.total((a - b) ** 2 for a, b in zip(slabs_like(y, z), z))
 
-    def error_from(self, y: jax.Array) -> Measure:
-        return lambda z: self._sum((a - b) ** 2 for a, b in zip(_like(y, z), z))
-
-    def divergence_from(self, centre: jax.Array) -> Measure:
+    def divergence_from(self, centre: jax.Array) -> Divergence:
         return self.error_from(centre)
 
     def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
@@ -150,12 +133,72 @@ class SquaredError(Loss):
     def origin(self, first: jax.Array) -> jax.Array:
         return lax.stop_gradient(first)
 
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        return (shares @ (y - shares @ y) ** 2).sum()
+
 
 class CrossEntropy(Loss):
     """`KL(y || softmax(z))` in nats, which for a class label is the cross-entropy."""
 
     name = "cross_entropy"
     takes_labels = True
+
+    def error_from(self, y: jax.Array) -> Divergence:
+        def error(z: Slabs) -> jax.Array:
+            classes, dtype = sum(map(len, z)), z[0].dtype
+            if jnp.issubdtype(y.dtype, jnp.floating):
+                entropy = -xlogy(y, y).sum(0)
+            else:  # a traced label that is out of range gives NaN
+                entropy = jnp.where((y[0] >= 0) & (y[0] < classes), 0, jnp.nan).astype(dtype)
+            kl = self._kl(self.probabilities(y, classes, dtype), entropy, z)
+            return jnp.where(kl > HUGE, jnp.inf, kl)  # the target is a masked class
+
+        return error
+
+    def divergence_from(self, centre: jax.Array) -> Divergence:
+        return functools.partial(self._kl, *self.softmax(centre))
+
+    def fine_divergence_from(self, centre: jax.Array) -> Divergence:
+        """For a small `step` with `E_p step = 0`, the divergence is `log E_p exp(step)`."""
+        p, entropy = self.softmax(centre)
+        total = self.arithmetic.total
+
+        def divergence(z: Slabs) -> jax.Array:
+            logits = jnp.concatenate(z)
+            step = logits - centre
+            step = jnp.where(logits < -HUGE, 0, step - total([p * step]))
+            small = self.arithmetic.max(jnp.abs(step)) < SMALL_STEP
+            series = self.arithmetic.log1p(total([p * exp_excess(jnp.where(small, step, 0))]))
+            return jnp.where(small, series, self._kl(p, entropy, z))
+
+        return divergence
+
+    def _kl(self, p: jax.Array, entropy: jax.Array, z: Slabs) -> jax.Array:
+        shifted, log_sum = self.arithmetic.log_softmax(z)
+        expected = self.arithmetic.total(a * b for a, b in zip(slabs_like(p, z), shifted))
+        return log_sum - expected - entropy
+
+    def softmax(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The probabilities and their entropy."""
+        (shifted,), log_sum = self.arithmetic.log_softmax([z])
+        p = self.arithmetic.stored(self.arithmetic.exp(shifted - log_sum))
+        return p, log_sum - self.arithmetic.total([p * shifted])
+
+    def probabilities(self, y: jax.Array, classes: int, dtype: np.dtype) -> jax.Array:
+        """Soft targets as they are, and labels one-hot."""
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            return y
+        return jax.nn.one_hot(y[0], classes, dtype=dtype, axis=0)
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        return _log(self.probabilities(y, len(near), near.dtype))
+
+    def made_finite(self, z: jax.Array) -> jax.Array:
+        return jnp.where(z < MASKED, MASKED, z)
+
+    def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
+        top = lax.stop_gradient(self.arithmetic.max(z))
+        return self.made_finite(z - top)  # NaN, as it should be, if every class is masked
 
     def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
         if y.shape[1] == 1:
@@ -169,75 +212,12 @@ class CrossEntropy(Loss):
                 "logit z, use the two logits (0, z)."
             )
 
-    def _log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
-        """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
-        do = self.arithmetic
-        # The largest class adds exactly 1 to the sum. Leaving it out keeps the others' digits.
-        leaders, others = z[0], []
-        for part in z[1:]:
-            other, leaders = ordered(leaders, part)
-            others.append(other)
-        if len(leaders) == 1:
-            top = do.stored(leaders[0])
-            rest = self._sum(do.exp(part - top) for part in others)
-        else:
-            top = lax.stop_gradient(do.max(leaders))
-            lead = do.below(leaders, top)
-            is_top = (lead == 0).astype(top.dtype)
-            rest = self._sum([do.exp(lead) - is_top, *(do.exp(part - top) for part in others)])
-            rest += do.sum(is_top) - 1
-        return [do.below(part, top) for part in z], do.stored(do.log1p(do.stored(rest)))
-
-    def _kl(self, p: jax.Array, entropy: jax.Array, z: Slabs) -> jax.Array:
-        shifted, log_sum = self._log_softmax(z)
-        return log_sum - self._sum(a * b for a, b in zip(_like(p, z), shifted)) - entropy
-
-    def error_from(self, y: jax.Array) -> Measure:
-        if jnp.issubdtype(y.dtype, jnp.floating):
-            return functools.partial(self._kl, y, -xlogy(y, y).sum(0))
-
-        def from_labels(z: Slabs) -> jax.Array:
-            classes, dtype = sum(map(len, z)), z[0].dtype
-            invalid = jnp.where((y[0] >= 0) & (y[0] < classes), 0, jnp.nan).astype(dtype)
-            return self._kl(jax.nn.one_hot(y[0], classes, dtype=dtype, axis=0), invalid, z)
-
-        return from_labels
-
-    def _softmax(self, centre: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The probabilities and their entropy."""
-        (shifted,), log_sum = self._log_softmax([centre])
-        p = self.arithmetic.stored(self.arithmetic.exp(shifted - log_sum))
-        return p, log_sum - self._sum([p * shifted])
-
-    def divergence_from(self, centre: jax.Array) -> Measure:
-        return functools.partial(self._kl, *self._softmax(centre))
-
-    def fine_divergence_from(self, centre: jax.Array) -> Measure:
-        p, entropy = self._softmax(centre)
-
-        def measure(z: Slabs) -> jax.Array:
-            step = jnp.concatenate(z) - centre
-            step -= self._sum([p * step])
-            near = self.arithmetic.max(jnp.abs(step)) < NEAR
-            close = self.arithmetic.log1p(self._sum([p * _exp_excess(jnp.where(near, step, 0))]))
-            return jnp.where(near, close, self._kl(p, entropy, z))
-
-        return measure
-
-    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(y.dtype, jnp.floating):
-            y = jax.nn.one_hot(y[0], len(near), dtype=near.dtype, axis=0)
-        return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
-
-    def offset(self, z: jax.Array, first: jax.Array) -> jax.Array:
-        return lax.stop_gradient(self.arithmetic.max(z))
-
-    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+    def targets(self, y: Array, outputs: int, what: str = "targets") -> Array:
         """Labels as integers `[example, 1]`, or soft targets as floats `[example, class]`."""
         remedy = f"Encode them as 0..{outputs - 1}, with np.unique(labels, return_inverse=True)[1]."
         concrete = isinstance(y, np.ndarray)
         if concrete and y.dtype.kind in "OUS":
-            raise ValueError(f"{what} holds text labels such as {str(y.flat[0])!r}. {remedy}")
+            raise ValueError(f"{what} holds text labels such as {str(y.ravel()[0])!r}. {remedy}")
         if y.size != len(y):
             y = super().targets(y, outputs, what)
             if concrete and (y.min() < 0 or np.abs(y.sum(1) - 1).max() > 1e-3):
@@ -260,28 +240,28 @@ class Poisson(Loss):
     name = "poisson"
     separable = takes_counts = True
 
+    def error_from(self, y: jax.Array) -> Divergence:
+        return functools.partial(self._deviance, y, _log(y))
+
+    def divergence_from(self, centre: jax.Array) -> Divergence:
+        return functools.partial(self._deviance, jnp.exp(centre), centre)
+
+    def _deviance(self, rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
+        def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
+            step = z - log_rate
+            small = (rate > 0) & (jnp.abs(step) < SMALL_STEP)
+            series = rate * exp_excess(jnp.where(small, step, 0))
+            return jnp.where(small, series, jnp.exp(z) - rate * (1 + step))
+
+        return self.arithmetic.total(map(one, slabs_like(rate, z), slabs_like(log_rate, z), z))
+
+    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
+        return _log(y)
+
     def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
         return (shares @ special.kl_div(y, shares @ y)).sum()
 
-    def _from(self, rate: jax.Array, log_rate: jax.Array, z: Slabs) -> jax.Array:
-        def one(rate: jax.Array, log_rate: jax.Array, z: jax.Array) -> jax.Array:
-            step = z - log_rate
-            near = (rate > 0) & (jnp.abs(step) < NEAR)
-            close = rate * _exp_excess(jnp.where(near, step, 0))
-            return jnp.where(near, close, jnp.exp(z) - rate * (1 + step))
-
-        return self._sum(map(one, _like(rate, z), _like(log_rate, z), z))
-
-    def error_from(self, y: jax.Array) -> Measure:
-        return functools.partial(self._from, y, self.link(y, y))
-
-    def divergence_from(self, centre: jax.Array) -> Measure:
-        return functools.partial(self._from, jnp.exp(centre), centre)
-
-    def link(self, y: jax.Array, near: jax.Array) -> jax.Array:
-        return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
-
-    def targets(self, y: Any, outputs: int, what: str = "targets") -> Any:
+    def targets(self, y: Array, outputs: int, what: str = "targets") -> Array:
         y = super().targets(y, outputs, what)
         if isinstance(y, np.ndarray) and y.min() < 0:
             raise ValueError(f"{what} holds {y.min()}, but poisson needs counts. Do not centre it.")
@@ -290,26 +270,35 @@ class Poisson(Loss):
 
 @dataclasses.dataclass(frozen=True)
 class ZeroOne(Loss):
-    """1 for a wrong label. It has no divergence: centroids are votes, and terms are effects."""
+    """1 for a wrong label. It has no divergence: centroids are votes, and terms are effects.
+
+    Args:
+        ties: Which label wins a tied vote, the `"lowest"` or the `"highest"`.
+        classes: Says that the labels are `0..classes-1`, which speeds up a vote under `jit`.
+
+    Example:
+        >>> import bvdjax
+        >>> votes = [[["cat"], ["dog"]]] * 2  # [trial, member, example]
+        >>> bvdjax.decompose(votes, ["dog"], bvdjax.ZeroOne(ties="highest")).risk
+        0.0
+    """
 
     name = "zero_one"
     takes_labels = votes = True
     ties: str = "lowest"
-    classes: int | None = None  # set when the labels are known to be 0..classes-1
+    classes: int | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("rule for ties", self.ties, ("lowest", "highest"))
 
-    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
-        return 1 - _class_shares(y, shares).max()
-
-    def for_cpu_float64(self) -> Self:
-        return self  # JAX 0.10 cannot compile those forms' barriers inside a vote's small loop
-
-    def error_from(self, y: jax.Array) -> Measure:
+    def error_from(self, y: jax.Array) -> Divergence:
         return lambda z: (z[0][0] != y[0]).astype(z[0].dtype)
 
+    def using(self, arithmetic: Arithmetic) -> Self:
+        return self  # JAX 0.10 cannot compile the CPU's barriers inside a vote's small loop
+
     def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
+        """The label with the greatest share of the votes."""
         candidates = jnp.moveaxis(z, axis, 0)
         if self.classes is not None and self.classes < len(candidates):
             shape = (self.classes, *candidates.shape[1:])
@@ -320,6 +309,18 @@ class ZeroOne(Loss):
         if self.ties == "lowest":
             return jnp.where(wins, candidates, jnp.inf).min(0)
         return jnp.where(wins, candidates, -jnp.inf).max(0)
+
+    def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
+        return 1 - _class_shares(y, shares).max()
+
+
+def _log(y: jax.Array) -> jax.Array:
+    """The logarithm, kept finite at 0."""
+    return jnp.log(jnp.maximum(y, jnp.finfo(y.dtype).tiny))
+
+
+def _class_shares(labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique(labels.ravel(), return_inverse=True)[1], shares)
 
 
 LOSSES = {loss.name: loss for loss in (SquaredError(), CrossEntropy(), Poisson(), ZeroOne())}

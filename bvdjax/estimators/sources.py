@@ -5,19 +5,34 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bvdjax import checks, devices
-from bvdjax.estimators.arguments import Problem, checked
-from bvdjax.estimators.losses import Loss, SquaredError, ZeroOne
+from bvdjax.estimators.arguments import Problem, make_problem, select_examples, unpadded
+from bvdjax.estimators.decompose import explain_not_finite
+from bvdjax.estimators.losses import Loss
+from bvdjax.types import ArrayLike
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Split:
-    """`risk = bias + sum(variances.values())`, for the model as a whole."""
+    """`risk = bias + sum(variances.values())`, for the model as a whole.
+
+    Attributes:
+        risk: The mean loss over the whole grid.
+        bias: The classical bias, noise included.
+        variances: The variance from each source, or from each interaction of sources.
+
+    Example:
+        >>> import bvdjax
+        >>> bvdjax.split_by_source([[1.0], [3.0]], [0.0], loss="squared_error", sources=["data"])
+        risk                5
+        bias                4
+        variance from data  1
+    """
 
     risk: float
     bias: float
@@ -31,13 +46,13 @@ class Split:
 
 
 def split_by_source(
-    predictions: Any,
-    targets: Any,
+    predictions: ArrayLike,
+    targets: ArrayLike,
     *,
     loss: str | Loss,
     sources: Sequence[str],
     symmetric: bool = False,
-    example_weights: Any = None,
+    example_weights: ArrayLike = None,
 ) -> Split:
     """Split the classical variance by source, in float64.
 
@@ -48,7 +63,22 @@ def split_by_source(
 
     Args:
         predictions: The model's outputs, `[seed of each source..., example[, output]]`.
+        targets: `[example]` or `[example, output]`, as for `decompose`.
+        loss: ArrayLike loss but `zero_one`.
         sources: A name for each leading axis of `predictions`.
+        symmetric: Take the symmetric split in place of the ordered one.
+        example_weights: `[example]`, on any scale. An example of weight 0 may hold anything.
+
+    Returns:
+        The risk, the bias and the variance from each source.
+
+    Example:
+        >>> import bvdjax
+        >>> outputs = [[[0.0], [2.0]], [[4.0], [6.0]]]  # [data, init, example]
+        >>> bvdjax.split_by_source(
+        ...     outputs, [3.0], loss="squared_error", sources=["data", "init"]
+        ... ).variances
+        {'data': 4.0, 'init': 1.0}
     """
     z, sources = checks.as_numpy("predictions", predictions), tuple(sources)
     grid = z.shape[: len(sources)]
@@ -60,29 +90,35 @@ def split_by_source(
     if min(grid) < 2:
         raise ValueError(f"The grid is {grid}. Give every source at least two seeds.")
     cells = z.reshape(math.prod(grid), 1, *z.shape[len(grid) :])
-    problem, loss = checked(cells, targets, loss, example_weights=example_weights)
-    if isinstance(loss, ZeroOne) or (symmetric and not isinstance(loss, SquaredError)):
+    problem, loss = make_problem(cells, targets, loss, example_weights=example_weights)
+    if loss.votes or (symmetric and not loss.quadratic):
         raise ValueError(
             f"This split does not hold under {loss.name}. The symmetric split needs squared_error; "
             "the ordered one takes any loss but zero_one."
         )
-    checks.finite("predictions", z)
     with jax.enable_x64(True), jax.default_device(devices.float64_devices()[0]):
         risk, bias, parts = jax.device_get(_split(problem, loss, grid, symmetric))
+    if not np.isfinite([risk, bias, *parts]).all():
+        explain_not_finite(problem, loss)
     subsets = _subsets(len(grid)) if symmetric else [(axis,) for axis in range(len(grid))]
     names = ("*".join(sources[axis] for axis in subset) for subset in subsets)
     return Split(float(risk), float(bias), dict(zip(names, map(float, parts))))
 
 
 def _subsets(count: int) -> list[tuple[int, ...]]:
+    """Every set of sources but the empty one, smallest first."""
     return [s for size in range(count) for s in itertools.combinations(range(count), size + 1)]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool) -> Any:
-    z = problem.predictions[:, 0].astype(np.float64).transpose(2, 0, 1)  # [output, cell, example]
-    error = loss.error_from(problem.targets.T[:, None] - loss.origin(z[:, :1]))
-    z = z - loss.offset(z, z[:, :1])
+def _split(
+    problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool
+) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    """The risk, the bias and the variances."""
+    cells = jnp.asarray(select_examples(problem.predictions, unpadded(problem.example_weights)))
+    z = cells[:, 0].astype(np.float64).transpose(2, 0, 1)  # [output, cell, example]
+    error = loss.error_from(jnp.asarray(problem.targets).T[:, None] - loss.origin(z[:, :1]))
+    z = loss.centred(z, z[:, :1])
 
     def mean(table: jax.Array) -> jax.Array:
         return (table @ problem.example_weights).mean() / problem.example_weights.sum()
@@ -95,11 +131,8 @@ def _split(problem: Problem, loss: Loss, grid: tuple[int, ...], symmetric: bool)
 
     if not symmetric:
         levels = [averaged(axes[axis:]) for axis in range(len(grid) + 1)]
-        return (
-            risk,
-            bias,
-            [mean(loss.divergence_from(a)([b])) for a, b in itertools.pairwise(levels)],
-        )
+        steps = itertools.pairwise(levels)
+        return risk, bias, [mean(loss.divergence_from(coarse)([fine])) for coarse, fine in steps]
 
     # A subset's mean square estimates its own variance plus a known share of each larger one's.
     variances: dict[tuple[int, ...], jax.Array] = {}

@@ -1,0 +1,124 @@
+"""The terms of a `Readout` with many outputs, without forming its members' predictions.
+
+A Bregman divergence is `A(b) - A(a) - slope(a) . (b - a)` for a convex potential `A`. Over the
+members the linear part averages to zero, so diversity is the members' mean potential less their
+combiner's. The combiner is one matrix product. That leaves each member's potential and its
+variance, for which `products.py` and `softmax.py` each have a shortcut.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from bvdjax.estimators.arguments import Problem
+from bvdjax.estimators.losses import Loss
+from bvdjax.estimators.margins import (
+    Ensemble,
+    Margins,
+    Options,
+    Tables,
+    sum_over_examples,
+    to_margins,
+)
+from bvdjax.estimators.members import Walk, centred_bias, member_shares
+from bvdjax.types import Array, PyTree
+
+
+class LastLayer(NamedTuple):
+    """A readout's weights in float64. Member `i` predicts `hidden * kernel[:, i] + bias`."""
+
+    kernel: jax.Array  # [trial, member, output], already multiplied by the number of members
+    bias: jax.Array  # [trial, output]
+    origin: jax.Array | int  # already taken from the bias; to be taken from the targets
+
+
+def last_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
+    trials, members, outputs = kernel.shape
+    bias = jnp.zeros((trials, outputs)) if bias is None else bias
+    columns, origin = centred_bias(bias, loss, jnp.float64)
+    return LastLayer(jnp.asarray(kernel, jnp.float64) * members, columns[..., 0].T, origin)
+
+
+class Shortcut(Protocol):
+    """What one loss knows about a block of a readout's members. It lives inside one trace.
+
+    Attributes:
+        potentials: Each member's potential, `[member, trial, example]`.
+        parts: A pytree with members on its first axis, for `variances`.
+        values: About how many numbers `variances` holds for one member.
+        least_share: The least share of the potentials that a term, which is a difference between
+            them, must reach if it is to be exact to 1e-9.
+    """
+
+    potentials: jax.Array
+    parts: PyTree
+    values: int
+    least_share: float
+
+    def potential(self, z: jax.Array) -> jax.Array:
+        """The potential of predictions `[output, trial, example]`."""
+
+    def slope(self, z: jax.Array) -> jax.Array:
+        """The potential's gradient at predictions."""
+
+    def target_slope(self, y: jax.Array) -> jax.Array:
+        """The potential's gradient at the prediction that has no loss against the targets."""
+
+    def variances(self, part: PyTree, pairs: bool) -> Tables:
+        """One member's `variance`, and under pairs its `neighbours`."""
+
+
+def margins_from_potentials(
+    block: Problem,
+    hidden: jax.Array,
+    layer: LastLayer,
+    shortcut: Shortcut,
+    loss: Loss,
+    options: Options,
+) -> tuple[dict[str, Margins], jax.Array]:
+    """What `margins` gives, and whether cancellation has left too few digits of it.
+
+    `hidden` is the block's own, as `[member, trial, example]` in float64.
+    """
+    (trials, count, _, _), shares = block.shape, member_shares(block, jnp.float64)
+    over_examples = sum_over_examples(block, jnp.float64)
+    weighted = loss.arithmetic.stored(jnp.asarray(block.predictions[0], jnp.float64) * shares)
+    combiner = loss.arithmetic.stored((weighted @ layer.kernel).transpose(2, 0, 1))
+    combiner = loss.arithmetic.stored(combiner + layer.bias.T[..., None])
+    ensemble = Ensemble(combiner, block, layer.origin, loss)
+
+    mean_potential = jnp.tensordot(shares, shortcut.potentials, 1)
+    tables = ensemble.tables(options.pairs)
+    tables["diversity"] = mean_potential - shortcut.potential(combiner)
+    tables["variance"], by_member = jnp.zeros_like(mean_potential), {}
+    if trials > 1:
+        walk = Walk(shares, max(1, min(count, options.room // shortcut.values)), loss)
+        variances, notes = walk.mean(
+            lambda part: shortcut.variances(part, options.pairs),
+            shortcut.parts,
+            over_examples if options.per_member else None,
+        )
+        tables, by_member = tables | variances, notes or {}
+    disparity = tables["diversity"] + tables["ensemble_variance"] - tables["variance"]
+    tables["disparity"] = disparity.mean(0, keepdims=True)
+    tables["bias"] = tables["ensemble_bias"] + tables["disparity"]
+
+    if options.per_member:
+        of_members = jax.vmap(over_examples)(shortcut.potentials)  # [member, trial]
+        of_centroids = of_members - by_member.get("variance", 0)  # once averaged over trials
+        for name, potential, slope in (
+            ("diversity", of_members, shortcut.slope(combiner)),
+            ("disparity", of_centroids, shortcut.slope(ensemble.centre)),
+            ("bias", of_centroids, shortcut.target_slope(ensemble.target)),
+        ):
+            slopes = jnp.broadcast_to(slope, combiner.shape).transpose(1, 0, 2)
+            linear = (layer.kernel @ slopes).transpose(1, 0, 2) * hidden
+            own = potential - jax.vmap(over_examples)(linear)
+            # The rest of the divergence is the same for all members, so their mean fixes it.
+            by_member[name] = own - shares @ own + over_examples(tables[name])
+
+    size = over_examples(jnp.tensordot(shares, jnp.abs(shortcut.potentials), 1)).mean()
+    differences = {"diversity", "disparity"} | ({"variance"} if trials > 1 else set())
+    smallest = jnp.stack([over_examples(tables[name]).mean() for name in sorted(differences)]).min()
+    return to_margins(tables, by_member, block), smallest < shortcut.least_share * size
