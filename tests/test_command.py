@@ -51,7 +51,7 @@ def test_a_grid_stopped_in_its_writes_then_resumed_equals_the_unbroken_one(unbro
     # Two commands at once finish it, and share the points that are left.
     both = [commands.start(STOPPED, 0, 0, *FLAGS, f"--out={tmp_path}") for _ in range(2)]
     outputs = "".join(commands.finish(process) for process in both)
-    assert outputs.count(": risk ") == left
+    assert outputs.count(", test error ") == left
     assert "\r" not in outputs
     assert "|" not in outputs  # no piece of a progress bar
     assert numbers(tmp_path).equals(numbers(unbroken))
