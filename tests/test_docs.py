@@ -3,7 +3,9 @@
 import doctest
 import importlib
 import importlib.util
+import inspect
 import re
+import runpy
 import shlex
 
 import jax
@@ -33,7 +35,9 @@ def name(path):
 def sections(page):
     """The Python blocks under each heading that has some."""
     parts = re.split(r"^##+ ", page.read_text("utf-8"), flags=re.M)
-    return [code for part in parts if (code := "".join(re.findall(r"```python\n(.*?)```", part, re.S)))]
+    return [
+        code for part in parts if (code := "".join(re.findall(r"```python\n(.*?)```", part, re.S)))
+    ]
 
 
 def lacking(code):
@@ -45,7 +49,11 @@ def lacking(code):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if sections(p)],
+    [
+        pytest.param(p, marks=[pytest.mark.slow] * (p.name != "README.md"))
+        for p in PAGES
+        if sections(p)
+    ],
     ids=name,
 )
 def test_python_blocks(page):
@@ -95,3 +103,19 @@ def test_docstring_examples(source):
     assert not runner.failures
     if not runner.tries:
         pytest.skip(f"needs {lacking(examples)}")
+
+
+def test_the_table_of_settings_is_current():
+    page = runpy.run_path(str(ROOT / "docs/settings_table.py"))["page"]()
+    assert (ROOT / "docs/settings.md").read_text("utf-8") == page, "run docs/settings_table.py"
+
+
+@pytest.mark.parametrize("package", ["bvdjax", "bvdjax.plots", "bvdjax.random_features"])
+def test_each_public_function_gives_its_arguments_result_and_an_example(package):
+    module = importlib.import_module(package)
+    for function in filter(inspect.isfunction, (getattr(module, n) for n in module.__all__)):
+        parameters, text = inspect.signature(function), function.__doc__
+        listed = " ".join(re.findall(r"^ +([\w, *]+):", text, re.M))
+        assert set(parameters.parameters) <= set(re.findall(r"\w+", listed)), function
+        assert "Returns:" in text or parameters.return_annotation is None, function
+        assert "Example:" in text, function
