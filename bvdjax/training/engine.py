@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from bvdjax import devices, sharding
-from bvdjax.training.cpu_convolutions import with_fast_convolutions
+from bvdjax.training.cpu_forms import with_cpu_forms
 from bvdjax.training.ledger import Ledger
 from bvdjax.training.loop import Loop
 from bvdjax.training.placement import Layout
@@ -70,7 +70,7 @@ class Engine:
                 advance = dataclasses.replace(self.loop, objective=objective).advance
                 busy = devices.on_cpu() and 2 * layout.threads > devices.cores()
                 self._programs[layout, size] = Program(
-                    with_fast_convolutions(advance) if devices.on_cpu() else advance,
+                    with_cpu_forms(advance) if devices.on_cpu() else advance,
                     split=shapes_of(self._own, size),
                     copied=(*self._common, np.zeros(2, np.int32)),
                     options=devices.ONE_CORE if busy else None,

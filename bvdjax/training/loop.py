@@ -262,6 +262,3 @@ def _is_finite(variables: Variables) -> jax.Array:
 
 def _choose(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
-
-
-from bvdjax.training.optimizers import _storable as storable  # noqa: E402, F401  OLD-CALLERS

@@ -102,10 +102,6 @@ class Trainer:
         self.outcome_bytes += nbytes(frozen_shapes)
         self.engine = self._engine(frozen_shapes)
         devices.require_host_memory(self.outcome_bytes)
-        # OLD-CALLERS: until the sweep reads these from the trainer itself.
-        self.network = " ".join(repr(model).split()) if isinstance(model, Network) else None
-        old = {"model": self.model, "loss": self.loss, "training": self.training}
-        vars(self.loop).update(old, optimizer=self.optimizer)
 
     @property
     def layout(self) -> placement.Layout:
