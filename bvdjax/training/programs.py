@@ -23,6 +23,14 @@ from bvdjax.types import Array, PyTree
 AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 Atom: TypeAlias = core.Var | core.Literal
 
+# What these operations compute. Their other parameters are rules for transformations, which are
+# new objects in every trace, and of no account once a program is finished.
+BODIES = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
 
 class Program:
     """A traced function, which runs on all the devices of this process.
@@ -167,8 +175,8 @@ def _structure(traced: AnyJaxpr) -> Hashable:
     parts = [describe([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         params = equation.params
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            params = {"call": params["call_jaxpr"]}  # the rest is for derivatives, which are done
+        if body := BODIES.get(equation.primitive.name):
+            params = {body: params[body]}
         operation = equation.primitive, _value(tuple(params.items())), repr(equation.ctx)
         parts.append((operation, describe([*equation.invars, *equation.outvars])))
     return *parts, describe([*jaxpr.outvars])
@@ -176,7 +184,9 @@ def _structure(traced: AnyJaxpr) -> Hashable:
 
 def _value(value: object) -> Hashable:
     """What stands for an equation's parameter, or for an array inside a program."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if isinstance(value, jax.core.Tracer):  # left behind in a Pallas kernel, and also its operand
+        return value.aval
+    if isinstance(value, AnyJaxpr):
         return _structure(value), _value(getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(_value(item) for item in value)

@@ -172,7 +172,7 @@ class Trainer:
                 "a narrower network, a smaller batch_size= or fewer rows, or stop other programs "
                 "that use the device."
             ) from error
-        self.training = self.training.replace(learning_rate=rate)
+        self.training = self.draws.training = self.training.replace(learning_rate=rate)
         return outcome
 
     def _program(self) -> Program:
