@@ -99,7 +99,9 @@ def _dimensions(shape: str) -> list[int]:
 
 def _bytes(shape: str) -> int:
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))(\[.*?\])", shape)
-    return sum(math.prod(_dimensions(sizes)) * max(int(bits or 8) // 8, 1) for bits, sizes in arrays)
+    return sum(
+        math.prod(_dimensions(sizes)) * max(int(bits or 8) // 8, 1) for bits, sizes in arrays
+    )
 
 
 class Program:

@@ -7,6 +7,7 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,11 +17,23 @@ TRIALS = 50
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+class Step(NamedTuple):
+    """The sizes of one trial's training step."""
+
+    cnn: bool
+    inputs: int
+    width: int
+    outputs: int
+    rows: int  # in a batch
+    pool: int  # rows in the trial's subset; a smaller batch is gathered from them at each step
+
+
 class Networks(nn.Module):
     """`groups` copies of the paper's MLP or CNN, side by side."""
 
-    def __init__(self, cnn: bool, inputs: int, width: int, outputs: int, groups: int) -> None:
+    def __init__(self, step: Step, groups: int) -> None:
         super().__init__()
+        cnn, inputs, width, outputs = step[:4]
         self.first: nn.Module = nn.Linear(inputs, width * groups, bias=False)
         if cnn:
             self.first = nn.Sequential(
@@ -38,18 +51,19 @@ class Networks(nn.Module):
         return (hidden.view(len(x), len(self.last), -1).transpose(0, 1) @ self.last).flatten(0, 1)
 
 
-def loop(cnn: bool, inputs: int, width: int, outputs: int, rows: int, pool: int) -> float:
-    """Seconds per step. A batch smaller than `pool`, the trial's subset, is gathered each step."""
-    return _seconds(_step(Networks(cnn, inputs, width, outputs, 1), rows, pool, False)) * TRIALS
+def loop(sizes: Step) -> float:
+    """Seconds per step, by the paper's method."""
+    return _seconds(_step(Networks(sizes, 1), sizes.rows, sizes.pool, fast=False)) * TRIALS
 
 
-def tuned(cnn: bool, inputs: int, width: int, outputs: int, rows: int, pool: int) -> float:
+def tuned(sizes: Step) -> float:
+    """Seconds per step, by the faster of one model at a time and all of them stacked."""
     best = float("inf")
     for groups in 1, TRIALS:
         # Stacked MLPs share a full batch by masking, so they see the whole training set.
-        size = round(rows / 0.9) if groups > 1 and rows == pool else rows
+        size = round(sizes.rows / 0.9) if groups > 1 and sizes.rows == sizes.pool else sizes.rows
         try:
-            step = _step(Networks(cnn, inputs, width, outputs, groups), size, size, True)
+            step = _step(Networks(sizes, groups), size, size, fast=True)
             with torch.cuda.stream(torch.cuda.Stream()):
                 for _ in range(3):
                     step()
@@ -61,7 +75,7 @@ def tuned(cnn: bool, inputs: int, width: int, outputs: int, rows: int, pool: int
         except RuntimeError as error:
             if groups == 1:
                 raise
-            print(f"PyTorch cannot stack width {width}: {str(error).splitlines()[0]}")
+            print(f"PyTorch cannot stack width {sizes.width}: {str(error).splitlines()[0]}")
         torch.cuda.empty_cache()
     return best
 

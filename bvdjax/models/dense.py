@@ -40,7 +40,7 @@ def relu_layer(inputs: jax.Array, weights: jax.Array, first: bool) -> jax.Array:
 def output_layer(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
     """`hidden[example, unit] @ kernel[unit, output]`, in float32."""
     if not tuning.enabled():
-        return product("nm,mc->nc", hidden, kernel, jnp.float32)
+        return product("nm,mc->nc", hidden.astype(jnp.float32), kernel.astype(jnp.float32))
     return product("mc,mn->cn", kernel, hidden.T, jnp.float32).T
 
 

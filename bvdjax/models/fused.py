@@ -19,8 +19,6 @@ from bvdjax.types import PyTree
 
 PLATFORM = "cuda"  # where the kernels run; JAX's GPU interpreter runs them on "cpu"
 
-_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-
 
 def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
     """`pooling.fused`. Pads to the kernels' sizes, since zero patches and units add nothing."""
@@ -31,6 +29,10 @@ def pooled_relu(windows: jax.Array, weights: jax.Array) -> jax.Array:
     groups = [weights[at : at + hopper.MOST_UNITS] for at in range(0, units, hopper.MOST_UNITS)]
     sums = jnp.concatenate([_sums(patches, group) for group in groups], axis=1)
     return sums[:images, :units] / positions
+
+
+def _einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32))
 
 
 def _mask(patches: jax.Array, weights: jax.Array) -> jax.Array:
