@@ -13,7 +13,15 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent.parent / "experiments" / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 SMALL = {"PRESET": "digits", "WIDTHS": [4], "TRIALS": 4, "EPOCHS": 2}
-IMPORTED_BY_COLAB = ["numpy", "pandas", "matplotlib.pyplot", "psutil", "pyarrow", "requests"]
+IMPORTED_BY_COLAB = [
+    "IPython",
+    "numpy",
+    "pandas",
+    "matplotlib.pyplot",
+    "psutil",
+    "pyarrow",
+    "requests",
+]
 
 
 def code_cells(notebook):
@@ -39,7 +47,8 @@ def colab_module():
     def mount(folder):
         Path(folder, "MyDrive").mkdir(parents=True, exist_ok=True)
 
-    return types.SimpleNamespace(drive=types.SimpleNamespace(mount=mount))
+    # JAX imports `output` for its debugger.
+    return types.SimpleNamespace(drive=types.SimpleNamespace(mount=mount), output=None)
 
 
 if __name__ == "__main__":
