@@ -1,0 +1,1 @@
+"""`bvdjax check`: tests and timings on the device that is present."""
