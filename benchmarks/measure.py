@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import pandas as pd
@@ -11,12 +11,15 @@ import psutil
 
 
 class Timing(NamedTuple):
+    """What a call costs."""
+
     first: float  # seconds, compilation included
     seconds: float  # the best of the later calls, unless the first took over half a minute
     megabytes: float  # the most host memory that a call added
 
 
-def timed(call: Callable[[], Any], repeats: int = 3) -> Timing:
+def timed(call: Callable[[], object], repeats: int = 3) -> Timing:
+    """Make a call once, and then up to `repeats` more times unless it is slow."""
     process, done = psutil.Process(), threading.Event()
     sizes, times = [process.memory_info().rss], list[float]()
 
@@ -33,6 +36,7 @@ def timed(call: Callable[[], Any], repeats: int = 3) -> Timing:
     return Timing(times[0], min(times[1:] or times), (max(sizes) - sizes[0]) / 1e6)
 
 
-def show(title: str, rows: Any) -> None:
+def show(title: str, rows: pd.DataFrame | Sequence[Mapping[str, object]]) -> None:
+    """Print a table."""
     table = pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format, na_rep="")
     print(f"\n{title}\n{table}", flush=True)

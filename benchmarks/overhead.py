@@ -12,14 +12,14 @@ import time
 import bvdjax
 from benchmarks.measure import show
 from bvdjax import devices
-from bvdjax.training.progress import product_rate
+from bvdjax.training.speed import product_rate
 
 ON_CPU = ("digits", "california_housing_low", "california_housing", "mnist_corrupt_low")
 ON_ACCELERATOR = ("cifar10", "mnist", "california_housing")
 SECONDS = 40  # of matrix products in the longer run, unless the whole preset has fewer
 
 
-def _command(name: str, epochs: int, data_dir: str | None) -> float:
+def _command_seconds(name: str, epochs: int, data_dir: str | None) -> float:
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--preset={name}", f"--epochs={epochs}", f"--out={out}"]
         flags += [f"--data_dir={data_dir}"] if data_dir else []
@@ -32,11 +32,12 @@ def _command(name: str, epochs: int, data_dir: str | None) -> float:
 
 
 def run(presets: tuple[str, ...], data_dir: str | None) -> None:
+    """Print each preset's whole time, and the part of it that is not training."""
     rate, rows = product_rate(2048, "bfloat16" if devices.has_bfloat16() else "float32"), []
     for name in presets or (ON_CPU if devices.on_cpu() else ON_ACCELERATOR):
         full = bvdjax.preset(name).epochs
         epochs = min(full, 2 + int(full * SECONDS * rate / bvdjax.PRESETS[name].operations))
-        short, long = _command(name, 1, data_dir), _command(name, epochs, data_dir)
+        short, long = (_command_seconds(name, count, data_dir) for count in (1, epochs))
         epoch = (long - short) / (epochs - 1)
         whole = short + (full - 1) * epoch
         row = {"preset": name, "epochs run": f"{epochs} of {full}", "whole s": whole}

@@ -4,7 +4,6 @@ import functools
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import numpy as np
@@ -15,6 +14,7 @@ from benchmarks.measure import show, timed
 
 
 def run(data_dir: str | None) -> None:
+    """Print the times. With `data_dir`, also those of loading the real datasets."""
     rng = np.random.default_rng(0)
     digits, psi = bvdjax.load_dataset("digits"), np.logspace(-1.5, 2.5, 200)
     votes = rng.integers(10, size=(50, 100, 2000))
@@ -33,18 +33,19 @@ def run(data_dir: str | None) -> None:
         ]
     )
 
-    def python(*arguments: str) -> Callable[[], Any]:
+    def python(*arguments: str) -> Callable[[], object]:
         return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
-    def train(epochs: int) -> Callable[[], Any]:
-        settings: dict[str, Any] = {"loss": "cross_entropy", "trials": 10, "epochs": epochs}
+    def train(epochs: int) -> Callable[[], object]:
         return lambda: bvdjax.train(
             own,
             digits.x_train,
             digits.y_train,
             optimizer=optax.adam(1e-2),
             progress=False,
-            **settings,
+            loss="cross_entropy",
+            trials=10,
+            epochs=epochs,
         )
 
     calls = {

@@ -1,48 +1,62 @@
-"""Time bvdjax beside its baselines, on whatever device is present. Training needs PyTorch.
+"""Time bvdjax beside its baselines, on whatever device is present.
 
 usage: python -m benchmarks.run [--suites=training,estimators,rest] [--presets=NAME] [--widths=8,64]
+
+Each suite is a module of this folder with a function `run`, and its docstring says what it needs.
 """
 
 import dataclasses
+import importlib
+import inspect
 import os
+from pathlib import Path
 
 from bvdjax import checks
 from bvdjax.cli import flags
 
-SUITES = ("training", "estimators", "rest", "overhead", "precision")
+# Found by reading, because importing a suite may need PyTorch or set up the device.
+SUITES = tuple(
+    path.stem
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if any(line.startswith("def run(") for line in path.read_text("utf-8").splitlines())
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    suites: tuple[str, ...] = flags.setting(SUITES[:3], f"Some of: {', '.join(SUITES)}.")
-    presets: tuple[str, ...] = flags.setting((), "For training, overhead and precision.")
-    widths: tuple[int, ...] = flags.setting((), "For training and precision.")
+    """The flags. Each but the first goes to the suites that have an argument of its name."""
+
+    suites: tuple[str, ...] = flags.setting(
+        ("training", "estimators", "rest"), f"Some of: {', '.join(SUITES)}."
+    )
+    presets: tuple[str, ...] = flags.setting((), "For the suites that run presets.")
+    widths: tuple[int, ...] = flags.setting((), "For the suites that run presets.")
+    trials: int | None = flags.setting(None, "For precision.")
+    epochs: int | None = flags.setting(None, "For precision.")
     data_dir: str | None = flags.setting(None, "The real datasets. Also times their loading.")
 
 
 @flags.plain_errors()
-def main() -> None:
-    options = Options(**flags.parse(None, __doc__, Options))
+def main(argv: list[str] | None = None) -> None:
+    """Run the suites that `argv` asks for."""
+    given = flags.parse(argv, __doc__, Options)
+    options = Options(**given)
     for suite in options.suites:
         checks.one_of("suite", suite, SUITES)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
-    from benchmarks import estimators, overhead, precision, rest
-    from bvdjax import devices
-    from bvdjax.sweeps.store import environment
+    # PyTorch, and the commands that a suite starts, share the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from bvdjax.check.report import machine
 
-    print(environment(devices.describe()))
-    if "overhead" in options.suites:  # first, while its commands can have the device to themselves
-        overhead.run(options.presets, options.data_dir)
-    if "estimators" in options.suites:
-        estimators.run()
-    if "rest" in options.suites:
-        rest.run(options.data_dir)
-    if "precision" in options.suites:
-        precision.run(options.presets, options.widths, options.data_dir)
-    if "training" in options.suites:
-        from benchmarks import training
-
-        training.run(options.presets, options.widths)
+    print(*machine(), sep="\n")
+    # The overhead's commands come first, while the device's memory is still free.
+    for suite in sorted(options.suites, key=lambda suite: suite != "overhead"):
+        run = importlib.import_module(f"benchmarks.{suite}").run
+        wanted = [
+            name
+            for name, parameter in inspect.signature(run).parameters.items()
+            if name in given or parameter.default is parameter.empty
+        ]
+        run(**{name: getattr(options, name) for name in wanted})
 
 
 if __name__ == "__main__":
