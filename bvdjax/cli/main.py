@@ -7,14 +7,16 @@ usage: bvdjax COMMAND [--help] [FLAGS]
   plot              draw stored sweeps again, alone or together
   random-features   the variance terms of random features, in theory and simulation
   triple-descent    the two peaks of random features and of small networks
+  check             test and time bvdjax on the device that is present
 """
 
 import sys
 
 from bvdjax import checks
-from bvdjax.cli import double_descent, evaluate, flags, plot, random_features
+from bvdjax.cli import check, double_descent, evaluate, flags, plot, random_features
 
 COMMANDS = {
+    "check": check.main,
     "double-descent": double_descent.main,
     "evaluate": evaluate.main,
     "plot": plot.main,
