@@ -29,6 +29,7 @@ def assert_drawn(names):
     assert any(ax.lines for n in pyplot.get_fignums() for ax in pyplot.figure(n).axes)
 
 
+@pytest.mark.slow
 def test_your_own_model_outside_colab():
     assert_drawn(notebooks.run_all(notebooks.code_cells(OWN_MODEL)))
 
