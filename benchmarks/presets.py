@@ -65,15 +65,18 @@ def steps_per_epoch(trainer: Trainer) -> float:
 
 
 def step_seconds(recipe: bvdjax.Recipe, width: int) -> float:
-    """The measured time of one step of all trials, in a run of about `SECONDS`."""
-    trainer = trainer_of(recipe, width)
+    """The measured time of one step of all trials: what about `SECONDS` more of training add."""
+    trainer, trials = trainer_of(recipe, width), recipe.trials
     if devices.on_cpu() and not trainer.masked:  # each core trains one trial after another
-        trainer = trainer_of(recipe.replace(trials=min(devices.cores(), recipe.trials)), width)
+        trials = min(devices.cores(), trials)
     rate = product_rate(2048 if devices.on_cpu() else 8192, recipe.precision)
-    epochs = min(math.ceil(SECONDS * rate / (trainer.work / recipe.epochs)), 20_000)
-    trials = trainer.draws.trials
-    trainer = trainer_of(recipe.replace(trials=trials, epochs=epochs), width)
-    trainer.prepare()
-    seconds = timed(lambda: trainer.run(Checkpoints(), lambda report: None), repeats=1).seconds
-    steps = (epochs + trainer.loop.extra_passes) * steps_per_epoch(trainer)
-    return seconds / steps * recipe.trials / trials
+    one_epoch = trainer.work / rate / recipe.epochs * trials / recipe.trials
+    more = min(math.ceil(SECONDS / one_epoch), 20_000)
+
+    def seconds(epochs: int) -> float:
+        trainer = trainer_of(recipe.replace(trials=trials, epochs=epochs), width)
+        trainer.prepare()
+        return timed(lambda: trainer.run(Checkpoints(), lambda report: None), repeats=1).seconds
+
+    added = seconds(1 + more) - seconds(1)
+    return added / (more * steps_per_epoch(trainer)) * recipe.trials / trials

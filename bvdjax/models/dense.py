@@ -71,6 +71,7 @@ def _output_and_mask(
 ) -> tuple[jax.Array, jax.Array]:
     z = product("nd,dm->nm", inputs, weights)
     mask = (z > 0).astype(z.dtype)
+    # Written as a matrix times a vector, this makes a CPU's whole step three times as long.
     return (z * mask * kernel.astype(jnp.float32)).sum(1), mask
 
 
