@@ -16,7 +16,11 @@ from absl import flags
 from bvdjax import checks
 from bvdjax.training.settings import setting as setting
 
-_PARSERS = {int: flags.IntegerParser(), float: flags.FloatParser(), bool: flags.BooleanParser()}
+_PARSERS: dict[type, flags.ArgumentParser[Any]] = {
+    int: flags.IntegerParser(),
+    float: flags.FloatParser(),
+    bool: flags.BooleanParser(),
+}
 _flag_names: set[str] = set()  # of the commands that have been started
 
 

@@ -15,7 +15,8 @@ class Options:
     run: list[str] | None = setting(None, "A run's folder. Several are drawn together.")
     x: str | None = setting(None, "The column to plot against. By default the first axis.")
     out: str | None = setting(
-        None, "Where the figures go. By default the run's folder, or for several a new one beside it."
+        None,
+        "Where the figures go. By default the run's folder, or for several a new one beside it.",
     )
 
 

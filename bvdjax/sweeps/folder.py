@@ -13,7 +13,7 @@ import filelock
 from bvdjax.files import writing
 from bvdjax.sweeps import tables
 from bvdjax.sweeps.formats import Head, Json, has_head, read_head, write_head
-from bvdjax.sweeps.points import Cell, Point, is_at
+from bvdjax.sweeps.points import Cell, Point, cell, is_at, is_plain
 from bvdjax.sweeps.tables import Row
 
 LIBRARIES = ("bvdjax", "jax", "jaxlib", "flax", "optax", "numpy")
@@ -84,16 +84,20 @@ class RunFolder:
                 "choose another folder with out=."
             )
 
-    def add_axis(self, head: Head, axis: str, cell: Cell) -> None:
+    def add_axis(self, head: Head, axis: str, value: object) -> None:
         """Give the stored points and rows their value on a new axis. Call it while `opening`."""
         head.axes.append(axis)
         for point in head.points:
-            point["cells"][axis] = cell
+            point["cells"][axis] = cell(value)
+            if is_plain(value):
+                point["values"][axis] = value
+        if axis in head.recipe:
+            head.recipe[axis] = None
         for name in head.tables:
             if rows := tables.read_rows(self.table(name)):
                 with writing(self.directory):
                     tables.write_rows(
-                        self.table(name), ({**r, axis: cell} for r in rows), head.axes
+                        self.table(name), ({**r, axis: cell(value)} for r in rows), head.axes
                     )
 
     def finished(self, table: str, points: Sequence[Point]) -> list[Point]:
@@ -121,7 +125,7 @@ class RunFolder:
             if len(before) != len(rows):
                 before = [{}] * len(rows)
             outdated = {} if measured is None else dict.fromkeys(head.measured, "")
-            merged = [row for row in stored if not is_at(row, cells)]
+            merged: list[Row] = [row for row in stored if not is_at(row, cells)]
             merged += [{**old, **outdated, **new, **cells} for old, new in zip(before, rows)]
             empty = {c for c in outdated if all(row.get(c, "") == "" for row in merged)}
             head.measured = list(dict.fromkeys([*head.measured, *(measured or ())]))

@@ -107,7 +107,7 @@ def _from_format_1(head: Head) -> Head:
     if head.kind != "double_descent":
         return dataclasses.replace(head, axes=["series", "size"])
     recipe, digest = head.recipe, head.data["digest"]
-    pinned = {name: recipe[name] for name in ("learning_rate", "precision") if name in recipe}
+    pinned: Json = {name: recipe[name] for name in ("learning_rate", "precision") if name in recipe}
     pinned |= {name: old for name, old in _FORMAT_1_DEFAULTS.items() if recipe.get(name) == old}
     if Path(recipe["dataset"]).suffix or head.data["source"] == "arrays":
         pinned["corruption"] = recipe["corruption"]  # which a preset brought to any data

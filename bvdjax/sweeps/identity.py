@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from bvdjax import checks, devices
-from bvdjax.files import atomic, writing
 from bvdjax.sweeps.builders import REQUIRED
 from bvdjax.sweeps.folder import RunFolder, differences
 from bvdjax.sweeps.formats import FORMAT_1_ONLY, Head, Json, data_key
-from bvdjax.sweeps.points import Axes, Cell, cell, is_at, is_plain, point_at, stored_values
+from bvdjax.sweeps.own_code import recognise_code
+from bvdjax.sweeps.points import Axes, Cell, cell, is_at, is_plain, point_at
 from bvdjax.sweeps.recipe import Recipe, preset
 from bvdjax.sweeps.study import CODE_AXES, Plan, Study
-from bvdjax.trials import behaviour
 
 LEFT_TO_US = (None, "auto")
 
@@ -49,43 +48,48 @@ def open_run(
     plans: Sequence[tuple[dict[str, Cell], Plan]],
     same_code: bool,
 ) -> list[str]:
-    """Create the run or check it, enter the planned points in it, and return their names."""
+    """Create the run or check it, enter the planned points in it, and return their names.
+
+    Args:
+        plans: Each point's cells and plan.
+    """
     new = _head(name, study, axes, [plan for _, plan in plans])
     with folder.opening(new, devices.describe()) as head:
-        for retired in FORMAT_1_ONLY:
-            head.recipe.pop(retired, None)
+        head.recipe = {k: v for k, v in head.recipe.items() if k not in FORMAT_1_ONLY}
         folder.refuse(_differences(head, new))
-        missing = {axis: _default(study, new, axis) for axis in head.axes if axis not in axes}
-        added = {axis: _default(study, head, axis) for axis in axes if axis not in head.axes}
-        before = [point["cells"] | _cells(added) for point in head.points]
-        entries = []
-        for cells, plan in plans:
-            cells = cells | _cells(missing)
-            known = [p["name"] for p, old in zip(head.points, before) if is_at(old, cells)]
-            values = {
-                axis: value for axis, value in (plan.values | missing).items() if is_plain(value)
-            }
-            entries.append(
-                {"name": [*known, point_at(cells).name][0], "cells": cells, "values": values}
-            )
+        # An axis that only one side sweeps has a single value on the other.
+        here = {axis: _fixed_value(study, new, axis) for axis in head.axes if axis not in axes}
+        there = {axis: _fixed_value(study, head, axis) for axis in axes if axis not in head.axes}
+        entries = [_entry(head, there, cells | _cells(here), p.values | here) for cells, p in plans]
         by_name = {entry["name"]: plan for entry, (_, plan) in zip(entries, plans)}
-        _recognise_code(folder, head, study, axes, by_name, same_code)
-
-        for axis, value in added.items():  # nothing is changed before this line
-            folder.add_axis(head, axis, _cells(added)[axis])
-            head.recipe |= {axis: None} if axis in head.recipe else {}
-            for point in head.points:
-                point["values"] |= {axis: value} if is_plain(value) else {}
-        stored = {point["name"] for point in head.points}
-        head.points += [entry for entry in entries if entry["name"] not in stored]
-        head.digests |= new.digests
-        head.code = sorted({*head.code, *new.code})
-        for setting in set(head.automatic) & set(new.automatic):
-            if head.recipe.get(setting) != new.recipe.get(setting):
-                head.recipe[setting] = None  # it now varies from point to point
-        if "width" in head.axes:
-            head.recipe["widths"] = sorted({point["cells"]["width"] for point in head.points})
+        recognise_code(folder, head, study, axes, by_name, same_code)
+        for axis, value in there.items():  # only now, when nothing can be refused any more
+            folder.add_axis(head, axis, value)
+        _extend(head, new, entries)
     return list(by_name)
+
+
+def _entry(head: Head, new_axes: Json, cells: dict[str, Cell], values: Json) -> Json:
+    """A point as the head lists it, under the name that it has there already, if any.
+
+    Args:
+        new_axes: The stored points' value on each axis that the run is about to gain.
+    """
+    names = (p["name"] for p in head.points if is_at(p["cells"] | _cells(new_axes), cells))
+    plain = {axis: value for axis, value in values.items() if is_plain(value)}
+    return {"name": next(names, point_at(cells).name), "cells": cells, "values": plain}
+
+
+def _extend(head: Head, new: Head, entries: Sequence[Json]) -> None:
+    stored = {point["name"] for point in head.points}
+    head.points += [entry for entry in entries if entry["name"] not in stored]
+    head.digests |= new.digests
+    head.code = sorted({*head.code, *new.code})
+    for setting in set(head.automatic) & set(new.automatic):
+        if head.recipe.get(setting) != new.recipe.get(setting):
+            head.recipe[setting] = None  # it now varies from point to point
+    if "width" in head.axes:
+        head.recipe["widths"] = sorted({point["cells"]["width"] for point in head.points})
 
 
 def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
@@ -102,20 +106,21 @@ def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
             alike = all(other[setting] == settled[0][setting] for other in settled)
             value = settled[0][setting] if alike else None
         recipe[setting] = value
+
     data = plans[0].data
-    where = {"path": plans[0].recipe.dataset} if study.data is None else {}
+    about_data = {field: getattr(data, field) for field in ("name", "source", "digest", "notes")}
+    if study.data is None:
+        about_data["path"] = plans[0].recipe.dataset
     arguments = {k: v for k, v in study.arguments.items() if k not in CODE_AXES} | study.options
+    by_hardware = "precision" in automatic and recipe["precision"]
     return Head(
         kind="double_descent",
         name=name or data.name,
         recipe=recipe,
-        data={"name": data.name, "source": data.source, "digest": data.digest, "notes": data.notes}
-        | where,
+        data=about_data,
         axes=list(axes),
         automatic=automatic,
-        pinned={"precision": recipe["precision"]}
-        if recipe.get("precision") and "precision" in automatic
-        else {},
+        pinned={"precision": recipe["precision"]} if by_hardware else {},
         code=sorted({code for plan in plans for code in plan.code}),
         arguments={argument: _summed_up(value) for argument, value in arguments.items()},
         digests={data_key(one): plan.data.digest for one, plan in zip(settled, plans)},
@@ -148,14 +153,16 @@ def _differences(old: Head, new: Head) -> list[str]:
     if code[0] != code[1]:
         there, here = (", ".join(sorted(names)) or "none" for names in code)
         return [f"your own code is {there} there and {here} here"]
-    recipes = [{k: v for k, v in head.recipe.items() if k not in free} for head in (old, new)]
-    reasons = differences(*recipes, _as_json(Recipe())) + differences(old.arguments, new.arguments)
+    before, now = ({k: v for k, v in head.recipe.items() if k not in free} for head in (old, new))
+    reasons = differences(before, now, _as_json(Recipe())) + differences(
+        old.arguments, new.arguments
+    )
     if any(old.digests.get(key, digest) != digest for key, digest in new.digests.items()):
         reasons.append("data is not the same there as here")
     return reasons
 
 
-def _default(study: Study, head: Head, axis: str) -> object:
+def _fixed_value(study: Study, head: Head, axis: str) -> object:
     """The value that the points of `head`, which does not sweep this axis, have on it."""
     value: object = REQUIRED
     if axis in CODE_AXES:
@@ -176,51 +183,3 @@ def _default(study: Study, head: Head, axis: str) -> object:
 
 def _cells(values: Mapping[str, object]) -> dict[str, Any]:
     return {axis: cell(value) for axis, value in values.items()}
-
-
-def _recognise_code(
-    folder: RunFolder,
-    head: Head,
-    study: Study,
-    axes: Axes,
-    plans: Mapping[str, Plan],
-    same_code: bool,
-) -> None:
-    """Refuse code that no longer behaves as it did, and store how it behaves at new points."""
-    if head.unconfirmed and not same_code:
-        raise ValueError(
-            f"{folder.directory} was begun by bvdjax 0.2 or earlier, whose record of your "
-            f"{' and '.join(head.unconfirmed)} can no longer be checked. If nothing in that code "
-            "has changed, pass same_code=True once. Otherwise choose another folder with out=."
-        )
-    if not any(plan.code for plan in plans.values()):
-        return
-    path = folder.directory / "behaviour.json"
-    stored = json.loads(path.read_text("utf-8")) if head.points and path.exists() else {}
-    plans = dict(plans)
-    if not set(plans) & set(stored):  # only new points, so ask an old one too
-        for point in head.points:
-            if (values := stored_values(point, axes)) is not None:
-                plans[point["name"]] = study.plan(values)
-                break
-    for name, plan in plans.items():
-        now = {code: plan.job.behaviour(code) for code in plan.code}
-        if name not in stored or same_code:
-            stored[name] = now
-        for code, aspects in now.items():
-            then = stored[name].get(code, {})
-            if changed := [a for a in aspects if not _same(then.get(a), aspects[a])]:
-                raise ValueError(
-                    f"{folder.directory} holds a different run: {code} is not what it was, as its "
-                    f"{changed[0]} at {point_at(_cells(plan.values))} show. Choose another folder "
-                    "with out=; or, if only a library has changed, pass same_code=True once."
-                )
-    head.unconfirmed = []
-    with writing(folder.directory), atomic(path) as file:
-        file.write(json.dumps(stored).encode())
-
-
-def _same(then: behaviour.Signature | str | None, now: behaviour.Signature | str) -> bool:
-    if isinstance(then, dict) and isinstance(now, dict):
-        return behaviour.same(then, now)
-    return then == now

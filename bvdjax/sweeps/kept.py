@@ -11,7 +11,7 @@ from bvdjax.sweeps import columns
 from bvdjax.sweeps.builders import Builder
 from bvdjax.sweeps.folder import RunFolder
 from bvdjax.sweeps.formats import Json
-from bvdjax.sweeps.points import Point, cell, is_at, stored_values
+from bvdjax.sweeps.points import Axes, Point, cell, is_at, stored_values
 from bvdjax.sweeps.store import Source
 from bvdjax.sweeps.study import CODE_AXES
 from bvdjax.trials.trials import Trials, load_trials
@@ -69,7 +69,7 @@ class KeptWeights:
             return self.source.model
         # A setting that is in effect is in the recipe, so the other axes are the model's.
         cells = {a: c for a, c in entry["cells"].items() if a not in {*self.recipe, *CODE_AXES}}
-        code = {
+        code: Axes = {
             axis: {cells[axis]: v} for axis, v in given.items() if axis in cells and callable(v)
         }
         values = stored_values(entry | {"cells": cells}, code | self.source.axes)

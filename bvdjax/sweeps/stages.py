@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bvdjax import devices
 from bvdjax.data.dataset import Dataset
+from bvdjax.models.examples import network_loss
 from bvdjax.progress import Bar, say
 from bvdjax.sweeps import columns
 from bvdjax.sweeps.folder import RunFolder
@@ -98,7 +99,8 @@ class Stages:
         return self.folder.weights(point).exists()
 
     def _loaded(self, point: Point, plan: Plan) -> Trials:
-        trials = load_trials(self.folder.weights(point), plan.model).with_loss(plan.recipe.loss)
+        loss = network_loss(plan.recipe.loss)
+        trials = load_trials(self.folder.weights(point), plan.model).with_loss(loss)
         return dataclasses.replace(trials, point=point.cells)
 
     def _finish(self, point: Point, plan: Plan, trained: Trials | None, began: float) -> None:
@@ -139,5 +141,6 @@ class Stages:
             names = [name for extra in extras for name in extra]
             rows = [{**row, **extra} for row, extra in zip(rows, extras)]
         self.folder.put(table, point, rows, names)
-        for row in rows if self.callback and "risk" in rows[0] else ():
-            self.callback({"event": table, **row, **point.cells})
+        if self.callback and "risk" in rows[0]:  # new rows, not just new columns of measure's
+            for row in rows:
+                self.callback({"event": table, **row, **point.cells})

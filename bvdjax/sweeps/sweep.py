@@ -194,5 +194,5 @@ def _finished_run(folder: RunFolder) -> Run:
         return vars(run) | {"directory": None, "tables": tables, "_source": None}
 
     fields = hosts.by_leader(as_json)
-    tables = {name: pd.DataFrame(table) for name, table in fields["tables"].items()}
-    return Run(**fields | {"directory": folder.directory, "tables": tables})
+    fields["tables"] = {name: pd.DataFrame(table) for name, table in fields["tables"].items()}
+    return dataclasses.replace(Run(**fields), directory=folder.directory)

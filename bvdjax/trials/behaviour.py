@@ -75,7 +75,7 @@ def of_optimizer(
     sizes = 10.0 ** np.random.RandomState(0).permutation(np.linspace(-6, 3, len(counts)))
 
     def probe(params: PyTree, direction: PyTree) -> dict[str, PyTree]:
-        def step(state: PyTree, at: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
+        def step(state: PyTree, at: PyTree) -> tuple[PyTree, jax.Array]:
             count, size = at
 
             def objective(params: PyTree) -> jax.Array:

@@ -79,7 +79,9 @@ class JaxWeights:
     def from_archive(cls, archive: Archive, model: UserModel, loss: Loss | None) -> Self:
         network = archive.description["network"]
         if network:
-            fields = {k: tuple(v) if isinstance(v, list) else v for k, v in network.items()}
+            fields: dict[str, Any] = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in network.items()
+            }
             model = NETWORKS[fields.pop("class")](**fields)
         elif model is None:
             raise ValueError("These trials are of your own model. Pass it as model=.")
