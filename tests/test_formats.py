@@ -90,7 +90,8 @@ def test_format_1_with_your_own_code_resumes_once_you_vouch_for_it(tmp_path):
     with pytest.warns(match="2 of 2 trials diverged"):
         table = call(same_code=True).to_pandas()
     unbroken = pd.read_csv(RUNS / "format_1_own_model_unbroken.csv")
-    np.testing.assert_allclose(table.risk, unbroken.risk, rtol=1e-3)
+    # A bias before BatchNorm has only rounding for a gradient, which Adam turns into whole steps.
+    np.testing.assert_allclose(table.risk, unbroken.risk, rtol=1e-2)
     assert table.largest_loss[0] == pytest.approx(unbroken.largest_loss[0])
     assert call().to_pandas().equals(table)
     with pytest.raises(ValueError, match="optimizer is not what it was"):
