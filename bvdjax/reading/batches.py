@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bvdjax.types import ArrayLike, Inputs
 
+IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding
 FORMS = 'A batch is (x, y), (x, y, weights), or a dict of the model\'s inputs and "labels".'
 
 

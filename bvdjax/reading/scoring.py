@@ -14,11 +14,10 @@ from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import CrossEntropy, Loss
 from bvdjax.estimators.terms import TERMS
 from bvdjax.models import examples
-from bvdjax.reading.batches import FORMS, Batch, TestSet, count_rows
+from bvdjax.reading.batches import FORMS, IGNORED_LABEL, Batch, TestSet, count_rows
 from bvdjax.reading.reader import Members, Reader, flattened, output_shape
 from bvdjax.types import ArrayLike
 
-IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding
 MOST_TARGET_VALUES = 2**24  # in a piece, where labels become one-hot rows
 
 Result = TypeVar("Result", bound=Decomposition)

@@ -1,0 +1,103 @@
+"""Watching a PyTorch forward pass for its linear layers, without touching the model.
+
+A linear layer is any call that multiplies activations by a matrix or convolves them, so a head
+that is tied to an embedding counts as much as an `nn.Linear`.
+"""
+
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
+PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+
+Function = Callable[..., torch.Tensor]
+
+
+class Layer(NamedTuple):
+    """One call of a linear layer."""
+
+    function: Function
+    inputs: torch.Tensor
+    weight: torch.Tensor  # [output, unit, *window]
+    bias: torch.Tensor | None
+    apply: Function  # the same call, on other inputs
+
+    @property
+    def is_convolution(self) -> bool:
+        """Whether its units are channels on axis 1, and not features on the last axis."""
+        return self.function in CONVOLUTIONS
+
+    def units_last(self, values: torch.Tensor) -> torch.Tensor:
+        """A view of the layer's inputs or results with the units on the last axis."""
+        return values.movedim(1, -1) if self.is_convolution else values
+
+    def from_units_last(self, values: torch.Tensor) -> torch.Tensor:
+        """The inverse of `units_last`."""
+        return values.movedim(-1, 1) if self.is_convolution else values
+
+
+class Place(NamedTuple):
+    """Finds a layer again in another pass, even if the calls before it depend on the input."""
+
+    function: Function
+    weight_shape: tuple[int, ...]
+    occurrence: int  # among the calls of that function with a weight of that shape
+
+
+class Watch(TorchFunctionMode):
+    """A context in which `visit(place, layer)` computes the result of each linear layer.
+
+    Attributes:
+        largest: The bytes of the largest tensor that any call computed.
+    """
+
+    def __init__(self, visit: Callable[[Place, Layer], torch.Tensor] | None = None) -> None:
+        super().__init__()
+        self._visit, self.largest = visit, 1
+        self._calls: collections.Counter[tuple[Function, torch.Size]] = collections.Counter()
+
+    def __torch_function__(
+        self,
+        function: Function,
+        types: Collection[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if self._visit and (layer := _as_layer(function, args, kwargs or {})):
+            kind = (function, layer.weight.shape)
+            result = self._visit(Place(*kind, self._calls[kind]), layer)
+            self._calls[kind] += 1
+        else:
+            result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result._base is None:  # a view takes no memory
+            self.largest = max(self.largest, result.numel() * result.element_size())
+        return result
+
+
+def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> Layer | None:
+    """The call as a layer, if it is one."""
+    if function is functional.linear or function in CONVOLUTIONS:
+        named = dict(zip(("input", "weight", "bias"), args)) | dict(kwargs)
+        position, inputs, weight, bias = 0, named["input"], named["weight"], named.get("bias")
+    elif function in PRODUCTS and len(args) == 2 and args[1].ndim == 2:
+        position, inputs, weight, bias = 0, args[0], args[1].T, None
+    elif function is torch.addmm and len(args) == 3 and args[0].ndim == 1 and not kwargs:
+        position, inputs, weight, bias = 1, args[1], args[2].T, args[0]
+    elif function is torch.einsum and len(args) == 3 and args[2].ndim == 2:
+        left, _, right = args[0].replace(" ", "").partition("->")[0].partition(",")
+        matrix = args[2] if left[-1:] == right[-1:] else args[2].T
+        position, inputs, weight, bias = 1, args[1], matrix, None
+    else:
+        return None
+
+    def apply(inputs: torch.Tensor) -> torch.Tensor:
+        if "input" in kwargs:
+            return function(**{**kwargs, "input": inputs})
+        return function(*args[:position], inputs, *args[position + 1 :], **kwargs)
+
+    return Layer(function, inputs, weight if weight.ndim > 1 else weight[None], bias, apply)
