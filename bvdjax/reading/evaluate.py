@@ -17,9 +17,7 @@ from bvdjax.models.adapters import as_model
 from bvdjax.reading.batches import TestSet, as_test_set, count_rows
 from bvdjax.reading.ensembles import decompose_ensembles
 from bvdjax.reading.jax_models import JaxReader, stacked
-from bvdjax.reading.previous import Reader, margins_of  # noqa: F401
-from bvdjax.reading.reader import Reader as AnyReader
-from bvdjax.reading.reader import flattened
+from bvdjax.reading.reader import Reader, flattened
 from bvdjax.reading.scoring import Scoring
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel
 
@@ -120,7 +118,7 @@ def decompose_model(
 @contextlib.contextmanager
 def _reading(
     model: UserModel, parameters: PyTree, test_set: TestSet, loss: Loss, output: object
-) -> Iterator[tuple[AnyReader, TestSet]]:
+) -> Iterator[tuple[Reader, TestSet]]:
     """The reader for this model's library, and the test set as that library means it."""
     torch = sys.modules.get("torch")  # whoever has a PyTorch module has imported it
     if torch and isinstance(model, torch.nn.Module):
@@ -135,7 +133,7 @@ def _reading(
 
 
 def decompose_reader(
-    reader: AnyReader,
+    reader: Reader,
     x: Inputs,
     y: ArrayLike,
     loss: str | Loss,
@@ -170,7 +168,7 @@ def decompose_reader(
     return scoring.without_padding(estimate.result()) if per_example else estimate.result()
 
 
-def predictions_of(reader: AnyReader, x: Inputs) -> np.ndarray:
+def predictions_of(reader: Reader, x: Inputs) -> np.ndarray:
     """The outputs on all of `x`, `[trial, row, *tokens, output]`."""
     parts: list[np.ndarray] = []
     for outputs in reader.outputs(x):
@@ -180,7 +178,7 @@ def predictions_of(reader: AnyReader, x: Inputs) -> np.ndarray:
     return np.concatenate(parts, axis=1)
 
 
-def readout_of(reader: AnyReader, x: Inputs) -> Readout:
+def readout_of(reader: Reader, x: Inputs) -> Readout:
     """The last layer on all of `x`. Its examples are the rows' tokens, in order."""
     parts: list[Readout] = []
     for members in reader.members(x):

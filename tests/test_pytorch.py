@@ -1,0 +1,216 @@
+"""PyTorch and Hugging Face models, against members worked out from their own layers."""
+
+import copy
+
+import numpy as np
+import oracle
+import pytest
+
+import bvdjax
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+X = torch.from_numpy(np.random.default_rng(0).normal(size=(6, 4)).astype("f"))
+Y = torch.arange(6) % 3
+SOFTMAX = "cross_entropy"
+
+
+class Net(nn.Module):
+    def __init__(self, seed, tail=lambda net, h: net.head(h), outputs=3):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Tanh())
+        self.body[1].running_mean.normal_()
+        self.head, self.value, self.tail = nn.Linear(5, outputs), nn.Linear(5, 1), tail
+
+    def forward(self, x):
+        return self.tail(self, self.body(x))
+
+
+def units(hidden, weight, bias=0):
+    """One trial's members, `[member, example, output]`."""
+    return (hidden.shape[1] * hidden.T[..., None] * weight.T[:, None] + bias).detach().numpy()
+
+
+def members(nets):
+    nets = [copy.deepcopy(net).eval() for net in nets]
+    return np.stack([units(net.body(X), net.head.weight, net.head.bias) for net in nets])
+
+
+def test_modules_and_state_dicts_on_tensors_arrays_dicts_and_loaders():
+    nets = [Net(seed) for seed in range(2)]
+    states = [nn.DataParallel(net).state_dict() for net in nets]
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 4, shuffle=True)
+    for parameters, test_set in [
+        (nets, (X, Y)),
+        (states, (X.double().numpy(), Y.numpy())),
+        (states, ({"x": X, "labels": Y},)),
+        (nets, (loader,)),
+    ]:
+        result = bvdjax.decompose_model(Net(9), parameters, *test_set, loss=SOFTMAX)
+        oracle.assert_terms(result, members(nets), Y, SOFTMAX, rtol=1e-4)
+    error = np.mean(members(nets).mean(1).argmax(-1) != Y.numpy())
+    assert bvdjax.decompose_model(Net(9), states, X, Y, "zero_one").risk == pytest.approx(error)
+
+
+def one_by_one(net, h):
+    image = h[..., None, None] * torch.tensor([[0.5, 1.5]])
+    return F.conv2d(image, net.head.weight[..., None, None], net.head.bias).mean((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("tail", "scale", "output"),
+    [
+        (lambda net, h: F.log_softmax(net.head(h) / 0.5, dim=1), 2, None),
+        (lambda net, h: h @ net.head.weight.T + net.head.bias, 1, None),
+        (lambda net, h: torch.einsum("nm,cm->nc", h, net.head.weight) + net.head.bias, 1, None),
+        (lambda net, h: (net.head(h).mul_(3), net.value(h)), 3, None),
+        (lambda net, h: {"value": net.value(h), "policy": net.head(h)}, 1, "policy"),
+        (one_by_one, 1, None),
+    ],
+)
+def test_what_follows_the_head_is_folded_in(tail, scale, output):
+    nets = [Net(seed, tail) for seed in range(2)]
+    result = bvdjax.decompose_model(nets[0], nets, X, Y, SOFTMAX, output=output)
+    oracle.assert_terms(result, scale * members(nets), Y, SOFTMAX, rtol=1e-4)
+
+
+def test_a_binary_logit_stands_for_two_classes():
+    nets = [Net(seed, lambda net, h: net.head(h).squeeze(), outputs=1) for seed in range(2)]
+    result = bvdjax.decompose_model(nets[0], nets, X, (Y % 2).float(), SOFTMAX)
+    oracle.assert_terms(result, members(nets) * [0, 1], Y % 2, SOFTMAX, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tail", "message"),
+    [
+        (lambda net, h: net.head(h).softmax(1), "does not reproduce"),
+        (lambda net, h: net.head(h).relu(), "does not reproduce"),
+        (lambda net, h: net.head(h) + h[:, :3], "does not reproduce"),
+        (lambda net, h: net.head(h).argmax(1), "does not come from a linear layer"),
+        (lambda net, h: {"a": net.value(h), "b": net.head(h)}, "Pass output="),
+    ],
+)
+def test_a_model_with_no_head_is_refused(tail, message):
+    with pytest.raises(ValueError, match=message):
+        bvdjax.decompose_model(Net(0, tail), None, X, Y, SOFTMAX)
+
+
+def test_a_state_dict_that_does_not_fit_is_refused():
+    net = Net(0)
+    with pytest.raises(ValueError, match="lacks 'body"):
+        bvdjax.decompose_model(net, [dict(net.named_parameters())], X, Y, SOFTMAX)
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        bvdjax.decompose_model(net, [{"model": net.state_dict()}], X, Y, SOFTMAX)
+
+
+def test_the_model_is_left_as_it_was_also_after_an_error():
+    def counting(net, h):
+        net.body[1].num_batches_tracked += 1
+        return net.head(h + 0 * torch.rand(1))
+
+    net, other = Net(0, counting), Net(1).state_dict()
+    net.body[2].eval()
+
+    def state():
+        tensors = {name: value.tolist() for name, value in net.state_dict().items()}
+        parameters = [(id(p), p.grad, p.requires_grad) for p in net.parameters()]
+        modes = [part.training for part in net.modules()]
+        return tensors, parameters, modes, torch.get_rng_state().tolist(), torch.is_grad_enabled()
+
+    before = state()
+    bvdjax.decompose_model(net, [net, other], X, Y, SOFTMAX, depth=2)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        bvdjax.decompose_model(net, [other, net], X[:, :3], Y, SOFTMAX)
+    assert state() == before
+
+
+def test_batches_are_halved_when_memory_runs_out():
+    def small(net, h):
+        if len(h) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return net.head(h)
+
+    nets = [Net(seed, small) for seed in range(2)]
+    with torch.inference_mode():
+        result = bvdjax.decompose_model(nets[0], nets, X.clone(), Y, SOFTMAX)
+    oracle.assert_terms(result, members(nets), Y, SOFTMAX, rtol=1e-4)
+
+
+def test_depth_takes_the_units_of_an_earlier_layer():
+    nets, expected = [Net(seed).eval() for seed in range(2)], []
+    for net in nets:
+        jacobian = torch.autograd.functional.jacobian(lambda x, net=net: net(x).sum(0), X)
+        paths = (jacobian * X).permute(2, 1, 0)
+        expected.append((4 * paths + net(X) - paths.sum(0)).detach().numpy())
+    result = bvdjax.decompose_model(nets[0], nets, X, Y, SOFTMAX, depth=2)
+    oracle.assert_terms(result, expected, Y, SOFTMAX, rtol=1e-4)
+
+
+TOKENS = torch.from_numpy(np.random.default_rng(0).integers(2, 11, size=(3, 5)))
+MASK = (torch.arange(5) < torch.tensor([[5], [2], [4]])).long()
+TEXT = {"input_ids": TOKENS * MASK, "attention_mask": MASK}
+LABELS = torch.where(MASK == 1, TOKENS, -100)
+TINY = {"vocab_size": 11, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "num_labels": 3}
+LAYERS = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def tiny(name):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"intermediate_size": 8, "initializer_range": 0.5}
+    if name.startswith("T5"):
+        sizes = {"d_ff": 8, "d_kv": 4, "num_decoder_layers": 1, "decoder_start_token_id": 0}
+    torch.manual_seed(0)
+    return [kind(kind.config_class(**TINY, **LAYERS, **sizes)).eval() for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("BertForSequenceClassification", Y[:3]),
+        ("GPT2ForSequenceClassification", Y[:3]),
+        ("BertForTokenClassification", torch.where(MASK == 1, TOKENS % 3, -100)),
+        ("BertForMaskedLM", torch.where(TOKENS % 2 == 0, LABELS, -100)),
+        ("GPT2LMHeadModel", LABELS),
+        ("T5ForConditionalGeneration", LABELS[:, :3].contiguous()),
+    ],
+)
+def test_the_risk_is_the_loss_that_transformers_reports(name, labels):
+    models, batch = tiny(name), TEXT | {"labels": labels}
+    states = [model.state_dict() for model in models]
+    result = bvdjax.decompose_model(models[0], states, [batch], loss=SOFTMAX)
+    assert result.risk == pytest.approx(np.mean([m(**batch).loss.item() for m in models]), 1e-5)
+
+
+def test_a_language_models_tokens_however_they_are_labelled(monkeypatch):
+    monkeypatch.setattr("bvdjax.reading.reader.LARGE_HEAD", 10)  # so that later batches skip it
+    models, real = tiny("GPT2LMHeadModel"), MASK[:, 1:] == 1
+    hidden = [model.transformer(**TEXT).last_hidden_state[:, :-1][real] for model in models]
+    z = [units(h, model.transformer.wte.weight) for h, model in zip(hidden, models)]
+    expected = oracle.per_example(z, TOKENS[:, 1:][real], SOFTMAX)
+    ragged = [{"input_ids": row[None, :length]} for row, length in zip(TOKENS, MASK.sum(1))]
+    shifted = TOKENS[:, :-1], LABELS[:, 1:]
+    for test_set in (TEXT,), (TEXT, TEXT["input_ids"]), (TEXT, LABELS[:, 1:]), shifted, (ragged,):
+        result = bvdjax.decompose_model(
+            models[0], models, *test_set, loss=SOFTMAX, per_example=True
+        )
+        for name, values in expected.items():
+            np.testing.assert_allclose(getattr(result, name), values, 1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_distilgpt2s_risk_is_the_loss_that_transformers_reports():
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    texts = ["A network is an ensemble of its units.", "They often disagree."]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    with pytest.warns(UserWarning, match="one trial"):
+        result = bvdjax.decompose_model(model, None, batch, loss=SOFTMAX)
+    assert result.risk == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+    assert (result.members, result.examples) == (768, batch.attention_mask.sum() - 2)
