@@ -1,11 +1,12 @@
 """Sharing trials among the devices of this process."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bvdjax.types import PyTree
 
 
 def shardings() -> tuple[NamedSharding, NamedSharding]:
@@ -14,7 +15,7 @@ def shardings() -> tuple[NamedSharding, NamedSharding]:
     return NamedSharding(mesh, PartitionSpec("trial")), NamedSharding(mesh, PartitionSpec())
 
 
-def over_devices(function: Callable[..., Any], split: int, copied: int) -> Any:
+def over_devices(function: Callable[..., PyTree], split: int, copied: int) -> jax.stages.Wrapped:
     """Jit a function of many trials, so that each device runs it on its share of them.
 
     Its first `split` arguments have trials on their first axis; the other `copied` ones do not.

@@ -127,6 +127,11 @@ def _reading(
         with torch_models.forked_generators(model):
             reader = torch_models.TorchReader(model, parameters, loss, output)
             yield reader, hugging_face.aligned(model, test_set)
+    elif output is not None:
+        raise ValueError(
+            "Here output= is for PyTorch models. For others, leave it out and wrap the model in "
+            "its adapter, as in from_linen(module, output=0)."
+        )
     else:
         jax_model = as_model(model, loss)
         yield JaxReader(jax_model, stacked(jax_model, parameters)), test_set

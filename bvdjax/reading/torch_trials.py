@@ -56,11 +56,11 @@ class Trial:
         """A context in which the trial can be called. With `keep`, its weights stay placed."""
         modes = {part: part.training for part in self._module.modules()}
         try:
-            self._placed = self._placed or self._on_device()
             # The flags are set directly, as an overridden eval() may change weights.
             for part in modes:
                 part.training = False
             with torch.inference_mode(False), torch.no_grad():
+                self._placed = self._placed or self._on_device()
                 yield
         finally:
             for part, training in modes.items():
@@ -84,7 +84,9 @@ class Trial:
         for name, tensor in self._state.items():
             own = self._own[name]
             placed[name] = tensor.detach().to(self.device if own.is_meta else own.device, own.dtype)
-        for name in _mutable(self._module):
+        # Autograd cannot go through a tensor that was made in inference mode.
+        inferred = [name for name, a in (self._own | placed).items() if a.is_inference()]
+        for name in {*_mutable(self._module), *inferred}:
             placed[name] = placed.get(name, self._own[name]).detach().clone()
         return placed
 
