@@ -1,200 +1,145 @@
-"""Linen modules, NNX modules and plain functions as a `Model`."""
+"""Any JAX model as a `Model`: plain functions here, and each library in a file of its own."""
 
 import dataclasses
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
-from flax.errors import InvalidRngError, ModifyScopeVariableError
 
+from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.readout import Readout
-from bvdjax.models.model import (
-    Model,
-    Variables,
-    as_computed,
-    call_switches,
-    is_key,
-    last_layer,
-    switches,
-)
-from bvdjax.models.networks import Network
+from bvdjax.models.cache import cached
+from bvdjax.models.calls import arguments_for, parameters_of
+from bvdjax.models.equinox_models import from_equinox
+from bvdjax.models.keras_models import from_keras
+from bvdjax.models.linen_models import from_linen
+from bvdjax.models.model import Model
+from bvdjax.models.nnx_models import from_nnx
+from bvdjax.models.outputs import Choice
+from bvdjax.models.switches import Modes, Switches
+from bvdjax.types import Inputs, PyTree, UserModel, Variables
 
 
-def from_linen(module: nn.Module, *, layer: str | None = None) -> Model:
-    """A Linen module whose output is that of an `nn.Dense`.
-
-    Dropout and BatchNorm are switched by a call argument or a field named `train`, `training`,
-    `is_train`, `is_training`, `deterministic` or `use_running_average`.
-
-    Args:
-        layer: The path of that dense layer, as in `"head/Dense_0"`. By default the last one called.
-    """
-    fields = {f.name for f in dataclasses.fields(module)} - set(
-        call_switches(module.__call__, True)
-    )
-
-    def call(method: str, training: bool, *args: Any, **kwargs: Any) -> Any:
-        mode: dict[str, Any] = switches(fields, training)
-        switched = module.clone(**mode)
-        return getattr(switched, method)(
-            *args, **call_switches(module.__call__, training), **kwargs
-        )
-
-    def init(key: jax.Array, x: jax.Array) -> Variables:
-        variables = call("init", False, key, x)
-        # What `sow` collects, in tuples, grows with every call and is no state.
-        leaves = functools.partial(jax.tree.leaves, is_leaf=lambda node: type(node) is tuple)
-        sown = [k for k, v in variables.items() if all(type(a) is tuple for a in leaves(v))]
-        return {name: tree for name, tree in variables.items() if name not in sown}
-
-    def apply(variables: Variables, x: jax.Array, key: jax.Array) -> tuple[jax.Array, Variables]:
-        state = [name for name in variables if name != "params"]
-        # Flax serves every stream that is not named, dropout included, from "params".
-        outputs, changed = call("apply", True, variables, x, rngs=key, mutable=state)
-        return outputs, {**variables, **changed}
-
-    def readout(variables: Variables, x: jax.Array) -> tuple[jax.Array, Readout]:
-        if isinstance(module, Network):
-            own: Any = module.apply(variables, x, method="readout")
-            return own.outputs(), own
-        seen: dict[str, Readout] = {}
-
-        def watch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            result, dense = method(*args, **kwargs), context.module
-            if isinstance(dense, nn.Dense | nn.DenseGeneral) and context.method_name == "__call__":
-                params, path = nn.unbox(dense.variables["params"]), "/".join(dense.path)
-                seen.pop(path, None)
-                hidden = args[0] if args else kwargs["inputs"]
-                seen[path] = as_computed(hidden, params["kernel"], params.get("bias"), result)
-            return result
-
-        try:
-            with nn.intercept_methods(watch):
-                return call("apply", False, variables, x), last_layer(seen, layer)
-        except (InvalidRngError, ModifyScopeVariableError) as error:
-            raise ValueError(
-                "The model draws random numbers or changes its state when it is evaluated. Give "
-                "__call__ an argument `train`, and switch its dropout and BatchNorm by that."
-            ) from error
-
-    def adopt(trained: Any) -> Variables:
-        if hasattr(trained, "params"):  # a TrainState
-            stats = getattr(trained, "batch_stats", None)
-            return adopt(trained.params) | ({"batch_stats": stats} if stats else {})
-        is_variables = isinstance(trained, Mapping) and "params" in trained
-        return dict(trained) if is_variables else {"params": trained}
-
-    model = Model(init, apply, readout, adopt)
-    if isinstance(module, Network):
-        return dataclasses.replace(
-            model, rowwise=True, trusted=True, rate_scale=module.rate_scale, dtype=module.dtype
-        )
-    return model
-
-
-def from_nnx(module: Any, *, layer: str | None = None) -> Model:
-    """An NNX module whose output is that of an `nnx.Linear`.
-
-    Args:
-        module: A module, whose weights every trial starts from, or a function from `nnx.Rngs` to
-            a module, which also allows an initialisation per trial.
-        layer: The path of that linear layer, as in `"head"`. By default the last one called.
-    """
-    from flax import nnx
-
-    def build(key: Any) -> Any:
-        return module if isinstance(module, nnx.Module) else module(nnx.Rngs(key))
-
-    graph, streams, *_ = nnx.split(build(0), nnx.RngState, ...)
-    seen: dict[str, Readout] = {}
-    paths: dict[int, str] = {}
-
-    class Watched(nnx.Linear):
-        def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-            result = super().__call__(inputs, *args, **kwargs)
-            if path := paths.get(id(self)):  # copies under nnx.scan or nnx.remat are not the last
-                seen.pop(path, None)
-                bias = self.bias[...] if self.use_bias and self.bias is not None else None
-                seen[path] = as_computed(inputs, self.kernel[...], bias, result)
-            return result
-
-    def adopt(trained: Any) -> Variables:
-        if isinstance(trained, dict):
-            return trained
-        parts: Any = nnx.split(trained, nnx.Param, nnx.RngState, ...)
-        return {"params": parts[1], "state": parts[3]}
-
-    def merged(variables: Variables, streams: Any) -> Any:
-        return nnx.merge(graph, variables["params"], streams, variables["state"], copy=True)
-
-    def apply(variables: Variables, x: jax.Array, key: jax.Array) -> tuple[jax.Array, Variables]:
-        leaves, tree = jax.tree.flatten(streams)
-        reseeded = [
-            jax.random.split(jax.random.fold_in(key, i), leaf.shape) if is_key(leaf) else leaf
-            for i, leaf in enumerate(leaves)
-        ]
-        network = merged(variables, jax.tree.unflatten(tree, reseeded))
-        network.train()
-        arguments: dict[str, Any] = call_switches(network.__call__, True)
-        if "rngs" in inspect.signature(network.__call__).parameters:
-            arguments["rngs"] = nnx.Rngs(key)
-        return network(x, **arguments), adopt(network)
-
-    def readout(variables: Variables, x: jax.Array) -> tuple[jax.Array, Readout]:
-        network = merged(variables, streams)
-        network.eval()
-        paths.clear()
-        for path, part in nnx.iter_graph(network):
-            if type(part) is nnx.Linear:
-                paths[id(part)] = "/".join(map(str, path)) or "."
-                object.__setattr__(part, "__class__", Watched)
-        seen.clear()
-        return network(x, **call_switches(network.__call__, False)), last_layer(seen, layer)
-
-    return Model(lambda key, x: adopt(build(key)), apply, readout, adopt)
-
-
+@cached
 def from_function(
-    apply: Callable[[Any, jax.Array], jax.Array],
-    readout: Callable[[Any, jax.Array], tuple[jax.Array, ...]],
-    init: Callable[[jax.Array, jax.Array], Any] | None = None,
+    apply: Callable[..., PyTree],
+    readout: Callable[..., tuple[jax.Array, ...]] | None = None,
+    init: Callable[[jax.Array, Inputs], PyTree] | None = None,
+    *,
+    output: Choice = None,
+    switches: Switches | None = None,
 ) -> Model:
     """A model written as plain functions of its parameters.
 
     Args:
-        apply: `(params, x)` to the outputs.
-        readout: `(params, x)` to the last layer's `(hidden, kernel)` or `(hidden, kernel, bias)`.
+        apply: `(params, x)` to the outputs. It may take further inputs, a random `key`, and a
+            switch such as `train`.
+        readout: `(params, x)` to the last layer's `(hidden, kernel)` or `(hidden, kernel, bias)`,
+            of shapes `[row, *tokens, member]`, `[member, output]` and `[output]`. By default that
+            layer is found in `apply`.
         init: `(key, x)` to the parameters. Only `train` and `sweep` need it.
-    """
+        output: As for `from_linen`.
+        switches: As for `from_linen`.
 
-    def start(key: jax.Array, x: jax.Array) -> Variables:
+    Returns:
+        What `train`, `sweep` and `decompose_model` take as their model.
+
+    Example:
+        >>> import bvdjax, jax.numpy as jnp, numpy as np
+        >>> model = bvdjax.from_function(lambda params, x: jnp.tanh(x @ params[0]) @ params[1])
+        >>> params = np.ones((4, 8)), np.ones((8, 3))
+        >>> model.layout(model.adopt(params), np.ones((5, 4))).members
+        8
+    """
+    bound = apply.keywords if isinstance(apply, functools.partial) else {}
+    parameters = {k: p for k, p in parameters_of(apply, skip=1).items() if k not in bound}
+
+    def start(key: jax.Array, x: Inputs) -> Variables:
         if init is None:
-            raise ValueError("To train this model, pass from_function(..., init=) as well.")
+            raise ValueError("To train a function, pass from_function(apply, init=) instead.")
         return {"params": init(key, x)}
+
+    def call(
+        variables: Variables, x: Inputs, key: jax.Array, training: bool, values: dict[str, object]
+    ) -> tuple[PyTree, Variables]:
+        args, kwargs = arguments_for(parameters, x, values, lambda name: key, training)
+        return apply(variables["params"], *args, **kwargs), variables
+
+    def last_layer(variables: Variables, x: Inputs) -> Readout:
+        assert readout is not None
+        takes = parameters_of(readout, skip=1)
+        args, kwargs = arguments_for(takes, x, {}, lambda name: jax.random.key(0), False)
+        return Readout(*readout(variables["params"], *args, **kwargs))
 
     return Model(
         start,
-        lambda v, x, key: (apply(v["params"], x), v),
-        lambda v, x: (apply(v["params"], x), Readout(*readout(v["params"], x))),
+        Modes(call, parameters, {}, switches),
         lambda params: {"params": params},
+        output=output,
+        last_layer=None if readout is None else last_layer,
     )
 
 
-def is_model(model: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # whoever has an NNX module has imported it
-    return isinstance(model, Model | nn.Module) or bool(nnx and isinstance(model, nnx.Module))
+def _is_instance(model: UserModel, library: str, name: str) -> bool:
+    """Whoever has a library's model has imported that library, so we need not."""
+    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
-def as_model(model: Any, loss: Any = None) -> Model:
-    if not is_model(model):
-        raise ValueError(
-            f"The model is a {type(model).__name__}. Pass a Flax module, or what from_linen, "
-            "from_nnx or from_function returns."
-        )
+def _adapter_of(model: UserModel) -> Callable[[UserModel], Model] | None:
     if isinstance(model, Model):
-        return model
-    return from_linen(model) if isinstance(model, nn.Module) else from_nnx(model)
+        return lambda model: model
+    if isinstance(model, nn.Module):
+        return from_linen
+    if _is_instance(model, "keras", "Layer"):  # first, as it may also be an NNX module
+        return from_keras
+    if _is_instance(model, "flax.nnx", "Module"):
+        return from_nnx
+    is_pair = isinstance(model, tuple) and len(model) == 2  # a module and its state
+    return (
+        from_equinox if _is_instance(model[0] if is_pair else model, "equinox", "Module") else None
+    )
+
+
+def _adapter_of_function(function: UserModel) -> Callable[[UserModel], Model] | None:
+    if not callable(function) or (isinstance(function, type) and issubclass(function, nn.Module)):
+        return None
+    parameters = parameters_of(function).values()
+    names = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+    if names == ["rngs"]:
+        return from_nnx
+    if names == ["key"]:
+        return from_equinox
+    return from_function if len(names) > 1 and not isinstance(function, type) else None
+
+
+def is_model(model: UserModel) -> bool:
+    """Whether it is a JAX model itself, rather than a function that may build one."""
+    return _adapter_of(model) is not None
+
+
+def as_model(model: UserModel, loss: str | Loss | None = None) -> Model:
+    """The `Model` for a module of any JAX library, or for a function.
+
+    Equal models give equal results, which share their compiled programs.
+
+    Args:
+        model: A module, a function `(params, x)`, or a function that builds a module from its one
+            argument, named `rngs` for NNX or `key` for Equinox.
+        loss: If it takes labels, the outputs are read as logits.
+    """
+    adapter = _adapter_of(model) or _adapter_of_function(model)
+    if adapter is None:
+        what = (
+            f"the class {model.__name__}"
+            if isinstance(model, type)
+            else f"a {type(model).__name__}"
+        )
+        raise ValueError(
+            f"The model is {what}. Pass a module of Flax, Equinox or Keras, a function (params, x), "
+            "or what from_linen, from_nnx, from_equinox, from_keras or from_function returns."
+        )
+    adapted = adapter(model)
+    takes_labels = loss is not None and get_loss(loss).takes_labels
+    return dataclasses.replace(adapted, logits=True) if takes_labels else adapted

@@ -86,10 +86,17 @@ def shapes(x: Inputs, rows: int) -> Inputs:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
 
 
-def output_shape(model: Model, variables: Variables, x: Inputs) -> tuple[tuple[int, ...], int, int]:
-    """The token axes (usually none), the members and the outputs of the model's last layer."""
-    _, readout = jax.eval_shape(model.readout, variables, shapes(x, 2))
-    return readout.hidden.shape[1:-1], readout.hidden.shape[-1], readout.kernel.shape[-1]
+def output_shape(
+    model: Model, variables: Variables, x: Inputs, depth: int = 1
+) -> tuple[tuple[int, ...], int, int]:
+    """The token axes (usually none), the members at `depth`, and the outputs."""
+    layout = model.layout(variables, x, depth)
+    return layout.tokens, layout.members, layout.outputs
+
+
+def has_readout(model: Model, variables: Variables, x: Inputs) -> bool:
+    """Whether `model.readout` serves. If not, `model.members` gives the last layer's members."""
+    return model.layout(variables, x).has_readout
 
 
 def targets(

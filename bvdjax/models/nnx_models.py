@@ -1,0 +1,113 @@
+"""Flax NNX modules as a `Model`. NNX is imported on use, since some JAX versions lack it."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+
+from bvdjax.models.cache import cached
+from bvdjax.models.calls import arguments_for, parameters_of
+from bvdjax.models.model import Model, is_key
+from bvdjax.models.outputs import Choice
+from bvdjax.models.switches import USUAL, Modes, Switches
+from bvdjax.types import Inputs, PyTree, UserModel, Variables
+
+
+def from_nnx(
+    module: UserModel,
+    *,
+    layer: str | None = None,
+    output: Choice = None,
+    switches: Switches | None = None,
+) -> Model:
+    """An NNX module, with options. Without any, the module itself can be passed instead.
+
+    It is switched by `.train()` and `.eval()`, and an argument `rngs` is supplied. The caller's
+    module is left as it is.
+
+    Args:
+        module: A module, whose weights every trial starts from, or a function from `nnx.Rngs` to
+            a module, which also allows an initialisation for each trial.
+        layer: The path of the last linear layer, as in `"head"`. By default the last one.
+        output: As for `from_linen`.
+        switches: As for `from_linen`. An attribute is set in every submodule that has it.
+
+    Returns:
+        What `train`, `sweep` and `decompose_model` take as their model.
+
+    Example:
+        >>> import bvdjax
+        >>> from flax import nnx  # doctest: +SKIP
+        >>> model = bvdjax.from_nnx(lambda rngs: nnx.Linear(4, 3, rngs=rngs))  # doctest: +SKIP
+    """
+    from flax import nnx
+
+    if isinstance(module, nnx.Module):
+        model = _adapt(None, nnx.split(module), switches)
+    else:
+        model = _adapt(module, None, switches)
+    return dataclasses.replace(model, layer=layer, output=output)
+
+
+@cached
+def _adapt(
+    builder: Callable[[PyTree], UserModel] | None, parts: PyTree, switches: Switches | None
+) -> Model:
+    from flax import nnx
+
+    def build(key: jax.Array | int) -> UserModel:
+        if builder is None:
+            return nnx.merge(*parts, copy=True)
+        by_name = list(parameters_of(builder)) == ["rngs"]
+        return builder(rngs=nnx.Rngs(key)) if by_name else builder(nnx.Rngs(key))
+
+    def split(network: UserModel) -> tuple[PyTree, ...]:
+        nnx.pop(network, nnx.Intermediate, nnx.Perturbation)  # they have the shape of one batch
+        return nnx.split(network, nnx.Param, nnx.RngState, ...)
+
+    def submodules(network: UserModel) -> list[UserModel]:
+        return [part for _, part in nnx.iter_graph(network) if isinstance(part, nnx.Module)]
+
+    template = build(0)
+    graph, _, streams, _ = split(template)
+    parameters = parameters_of(template.__call__)
+    own = {name: value for name, value in vars(template).items() if not name.startswith("_")}
+    fields = {
+        name: value
+        for part in submodules(template)
+        for name, value in vars(part).items()
+        if name in (switches or {})
+        or (isinstance(value, bool) and (name in own or USUAL.get(name) == (True, False)))
+    }
+
+    def adopt(trained: PyTree) -> Variables:
+        if isinstance(trained, dict):
+            return trained
+        is_module = isinstance(trained, nnx.Module)
+        _, params, _, state = split(nnx.clone(trained) if is_module else nnx.merge(graph, trained))
+        return {"params": params, "state": state}
+
+    def call(
+        variables: Variables, x: Inputs, key: jax.Array, training: bool, values: dict[str, object]
+    ) -> tuple[PyTree, Variables]:
+        leaves, tree = jax.tree.flatten(streams)
+        reseeded = [
+            jax.random.split(jax.random.fold_in(key, i), leaf.shape) if is_key(leaf) else leaf
+            for i, leaf in enumerate(leaves)
+        ]
+        states = variables["params"], jax.tree.unflatten(tree, reseeded), variables["state"]
+        network = nnx.merge(graph, *states, copy=True)
+        (network.train if training else network.eval)()
+        for part in submodules(network):
+            for name in values.keys() & fields.keys() & vars(part).keys():
+                setattr(part, name, values[name])
+        given = {k: v for k, v in values.items() if k in parameters or k not in fields}
+
+        def key_for(name: str) -> object:
+            return nnx.Rngs(key) if name == "rngs" else key
+
+        args, kwargs = arguments_for(parameters, x, given, key_for, training)
+        returned = network(*args, **kwargs)
+        return returned, adopt(network) if training else variables
+
+    return Model(lambda key, x: adopt(build(key)), Modes(call, parameters, fields, switches), adopt)
