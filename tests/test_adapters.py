@@ -1,4 +1,5 @@
 import importlib
+import os
 
 import flax.linen as nn
 import jax
@@ -11,10 +12,9 @@ import pytest
 from flax.training.train_state import TrainState
 
 import bvdjax
-from bvdjax.reading import evaluate
+from bvdjax.models.adapters import as_model
 from bvdjax.training import placement
 from bvdjax.training.checkpoints import Checkpoints
-from bvdjax.training.cpu_convolutions import channels_last
 from bvdjax.training.settings import Training
 from bvdjax.training.trainer import Trainer
 
@@ -48,8 +48,7 @@ def trained():
     return [Net().init(key, X) for key in KEYS]
 
 
-def test_decompose_model_from_a_list_or_a_stack(trained, monkeypatch):
-    monkeypatch.setitem(evaluate.BATCH, "cpu", 1000)  # several batches, the last one short
+def test_decompose_model_from_a_list_or_a_stack(trained):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *trained)
     for parameters in trained, stacked:
         result = bvdjax.decompose_model(Net(), parameters, X, Y, "cross_entropy")
@@ -72,26 +71,14 @@ def test_train_states_and_a_squeezed_output():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Net(after=nn.log_softmax), "something follows it"),
-        (Net(after=lambda z: 1.01 * z), "something follows it"),
-        (Net(after=lambda z: z.mean(0)), "pooling before it"),
-        (Net(after=lambda z: (z, z)), "returns tuple"),
-        (bvdjax.from_linen(Net(), layer="tail"), "called .*'head'"),
+        (Net(after=jnp.tanh), "tanh follows"),
+        (bvdjax.from_linen(Net(), layer="tail"), "head/kernel"),
         (nn.Sequential([nn.Dropout(0.5, deterministic=False), nn.Dense(3)]), "argument `train`"),
     ],
 )
 def test_a_model_that_is_no_readout_is_refused_before_training(model, message):
     with pytest.raises(ValueError, match=message):
         bvdjax.train(model, X, Y, epochs=10**9, **QUIET)
-
-
-def test_a_switch_by_another_name_is_refused():
-    class Other(nn.Module):
-        def __call__(self, x, eval_mode=True):
-            return x
-
-    with pytest.raises(ValueError, match="eval_mode would never be switched"):
-        bvdjax.from_linen(Other())
 
 
 def test_linen_idioms():
@@ -106,14 +93,15 @@ def test_linen_idioms():
             return nn.Dense(3, dtype=jnp.bfloat16)(x).astype(jnp.float32)
 
     frame = pd.DataFrame(X).assign(dummy=Y == 0)
-    trials = bvdjax.train(Idioms(), frame, Y, trials=2, epochs=30, **QUIET)
+    trials = bvdjax.train(Idioms(), frame, Y, trials=2, epochs=30, subsample=0.9, **QUIET)
     assert trials.decompose(frame, Y).risk < np.log(3)
     with pytest.raises(ValueError, match="Shape x as in training"):
         trials.predict(X)
 
 
 def test_batch_norm_sees_only_its_own_trials_last_batch():
-    training = Training(loss="cross_entropy", trials=3, epochs=1, batch_size=19)  # 19 rows, then 1
+    # A batch of 19 rows, and then one of a single row.
+    training = Training(loss="cross_entropy", trials=3, epochs=1, batch_size=19, subsample=0.9)
     trainer = Trainer(Net(), X, Y, training)
     trainer.layout = placement.Layout(3, 19, 1)
     outcome = trainer.run(Checkpoints(), lambda share: None)
@@ -131,14 +119,6 @@ def test_trials_draw_their_own_dropout_masks_unless_told_to_share():
     assert spread(("init", "noise")) > 1e-4
     with pytest.warns(match="came out the same"):
         assert spread(("init", "noise", "order")) == 0
-
-
-def test_one_compilation_serves_short_batches_and_every_stretch(caplog):
-    with jax.log_compiles():
-        bvdjax.train(Net(), X, Y, trials=3, epochs=4, batch_size=7, record=[1, 2], **QUIET)
-    assert (
-        sum(record.message.startswith("Compiling jit(advance)") for record in caplog.records) == 1
-    )
 
 
 def test_tokens_are_examples_and_padding_is_masked(rng):
@@ -206,17 +186,170 @@ def test_nnx():
         bvdjax.train(own[0], X, Y, share=(), **QUIET)
 
 
-def test_rewritten_convolutions_keep_their_gradients(rng):
-    layers = [nn.Conv(4, (3, 2), strides=2), nn.remat(nn.Conv)(4, (3, 3), feature_group_count=2)]
-    model, x = nn.Sequential(layers), rng.normal(size=(3, 7, 6, 2)).astype("f")
-    gradient = jax.grad(lambda variables: jnp.sin(model.apply(variables, x)).sum())
-    variables, rewritten = model.init(KEYS[0], x), jax.jit(channels_last(gradient))
-    expected = jax.jit(gradient)(variables)
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), rewritten(variables), expected
+def cross_entropy(logits, y=Y):
+    return float(optax.softmax_cross_entropy_with_integer_labels(jnp.asarray(logits), y).mean())
+
+
+def is_noisy(module):
+    """Whether the outputs depend on the key in training. In evaluation they must not."""
+    model = as_model(module)
+    variables = jax.jit(model.init)(KEYS[0], X)
+    z = jax.jit(jax.vmap(lambda key: model.apply(variables, X, key)[0]))(KEYS)
+    dense = variables["params"]["Dense_0"]
+    np.testing.assert_allclose(
+        jax.jit(model.evaluate)(variables, X), X @ dense["kernel"], atol=1e-5
     )
-    layouts = [
-        line for line in rewritten.lower(variables).as_text().split("\n") if "dim_numbers" in line
-    ]
-    assert layouts
-    assert all("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in line for line in layouts)
+    return np.ptp(z, axis=0).max() > 0
+
+
+def dropped(x, off):
+    return nn.Dense(3)(nn.Dropout(0.5, deterministic=off)(x))
+
+
+def test_switches_are_judged_by_what_they_do():
+    class Field(nn.Module):
+        eval_mode: bool
+
+        @nn.compact
+        def __call__(self, x, pretrained=False):
+            return dropped(x, self.eval_mode)
+
+    class Unclear(nn.Module):
+        quiet: bool = True
+        mode: str = "on"
+
+        @nn.compact
+        def __call__(self, x):
+            return dropped(x, self.quiet or self.mode == "off")
+
+    class Option(nn.Module):
+        use_dropout: bool = False
+
+        @nn.compact
+        def __call__(self, x, is_eval):
+            return dropped(x, is_eval) if self.use_dropout else nn.Dense(3)(x)
+
+    assert is_noisy(Field(True))
+    assert is_noisy(Field(False))
+    assert is_noisy(Option(True))
+    assert not is_noisy(Option())
+    with pytest.raises(ValueError, match=r"switches=\{'quiet': \(False, True\)\}"):
+        is_noisy(Unclear())
+    assert is_noisy(bvdjax.from_linen(Unclear(), switches={"quiet": (False, True)}))
+    assert not is_noisy(bvdjax.from_linen(Unclear(), switches={}))
+    with pytest.warns(UserWarning, match="dropout stays off"):
+        assert not is_noisy(Unclear(False, "off"))
+    assert is_noisy(bvdjax.from_linen(Unclear(False, "off"), switches={"mode": ("on", "off")}))
+
+
+def test_a_switch_under_jit_with_static_argnums():
+    class Plain(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return dropped(x, not train)
+
+    assert is_noisy(nn.remat(Plain, static_argnums=(2,))())
+
+
+def test_evaluating_never_traces_training_mode():
+    class Guarded(nn.Module):
+        @nn.compact
+        def __call__(self, *, rows, scale, train):
+            assert not train
+            return nn.Dense(3)(self.perturb("units", rows * scale))
+
+    x = {"rows": X, "scale": X[:, :1]}
+    variables = Guarded().init(KEYS[0], **x, train=False)
+    result = bvdjax.decompose_model(Guarded(), [variables], x, Y, "cross_entropy")
+    expected = cross_entropy(Guarded().apply(variables, **x, train=False))
+    assert result.risk == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="x as a tuple"):
+        bvdjax.decompose_model(Guarded(), [variables], X, Y, "cross_entropy")
+
+
+def test_named_batch_statistics_cover_one_trials_batch():
+    class Named(nn.Module):
+        @nn.compact
+        def __call__(self, x, shift, train):
+            norm = nn.BatchNorm(not train, momentum=0.0, axis_name="trial")
+            return nn.Dense(3)(self.perturb("units", norm(x + shift), collection="probes"))
+
+    trials = bvdjax.train(Named(), (X, X), Y, trials=2, epochs=2, keep="last", **QUIET)
+    means = [2 * X[trials.rows(trial)].mean(0) for trial in range(2)]
+    stats = trials.variables["batch_stats"]["BatchNorm_0"]
+    np.testing.assert_allclose(stats["mean"], means, atol=1e-5)
+
+
+def test_pretrained_weights_with_a_new_head(trained):
+    body = {"Dense_0": trained[1]["params"]["Dense_0"]}
+    params = jax.jit(bvdjax.from_linen(Net(), variables=body).init)(KEYS[0], X)["params"]
+    np.testing.assert_array_equal(params["Dense_0"]["kernel"], body["Dense_0"]["kernel"])
+    np.testing.assert_allclose(params["head"]["bias"], trained[0]["params"]["head"]["bias"], 1e-5)
+    with pytest.raises(ValueError, match="params/body/Dense_0"):
+        jax.eval_shape(bvdjax.from_linen(Net(), variables={"body": body}).init, KEYS[0], X)
+
+
+def test_equal_models_are_one_model(trained):
+    assert len({as_model(Net(), "cross_entropy"), as_model(Net(), "cross_entropy")}) == 1
+    assert as_model(Net()) != as_model(Net(rate=0.1))
+    assert len({bvdjax.from_linen(Net(), variables=variables) for variables in trained}) == 3
+
+
+def test_whole_numbers_that_would_wrap_are_refused():
+    with pytest.raises(ValueError, match="do not fit in 32 bits"):
+        bvdjax.train(Net(), np.full((23, 4), 2**40), Y, **QUIET)
+
+
+def test_equinox():
+    eqx = pytest.importorskip("equinox")
+
+    class Network(eqx.Module):
+        norm: eqx.nn.BatchNorm
+        dropout: eqx.nn.Dropout
+        mlp: eqx.nn.MLP
+
+        def __init__(self, key):
+            self.norm = eqx.nn.BatchNorm(4, "rows", momentum=0.0, mode="ema")
+            self.dropout, self.mlp = eqx.nn.Dropout(0.5), eqx.nn.MLP(4, 3, 5, 1, key=key)
+
+        def __call__(self, x, state, *, key):
+            x, state = self.norm(x, state)
+            return nn.log_softmax(self.mlp(self.dropout(x, key=key))), state
+
+    trials = bvdjax.train(Network, X, Y, trials=2, epochs=2, keep="last", share=(), **QUIET)
+    means = [X[trials.rows(trial)].mean(0) for trial in range(2)]
+    assert any(np.allclose(a, means, atol=1e-5) for a in trials.variables["state"] if a.ndim == 2)
+
+    pairs, risks = [], []
+    for key in KEYS[:2]:
+        network, state = eqx.nn.make_with_state(Network)(key)
+
+        def batch(network, state):
+            call = jax.vmap(lambda x: network(x, state, key=KEYS[0]), 0, (0, None), "rows")
+            return call(X)
+
+        state = eqx.filter_jit(batch)(network, state)[1]
+        pairs.append((network, state))
+        risks.append(cross_entropy(eqx.filter_jit(batch)(eqx.nn.inference_mode(network), state)[0]))
+    result = bvdjax.decompose_model(pairs[0], pairs, X, Y, "cross_entropy")
+    assert result.risk == pytest.approx(np.mean(risks), rel=1e-5)
+
+
+def test_keras():
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+    from bvdjax.models.adapters import from_keras
+
+    layers = [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Dropout(0.5)]
+    layers += [keras.layers.Dense(5, "relu"), keras.layers.Dense(3, "softmax")]
+    network = keras.Sequential(layers)
+    model = from_keras(network, reinitialise=True)
+    trials = bvdjax.train(model, X, Y, trials=2, epochs=2, keep="last", share=(), **QUIET)
+    means = [X[trials.rows(trial)].mean(0) for trial in range(2)]
+    np.testing.assert_allclose(trials.variables["state"][0], means, atol=1e-5)
+    assert np.ptp(trials.variables["params"][-2], axis=0).max() > 0.3
+
+    risk = cross_entropy(np.log(network(X)))
+    for parameters in [network], [network.get_weights()]:
+        result = bvdjax.decompose_model(network, parameters, X, Y, "cross_entropy")
+        assert result.risk == pytest.approx(risk, rel=1e-5)

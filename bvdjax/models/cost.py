@@ -8,7 +8,6 @@ from jax.extend import core
 
 from bvdjax.models import examples
 from bvdjax.models.model import Model
-from bvdjax.models.tracing import DIRECTIONS
 from bvdjax.types import Inputs, PyTree, Variables
 
 _ROWS = 16  # costs per row are the growth from this many rows to twice as many
@@ -43,35 +42,6 @@ def cost(model: Model, variables: Variables, x: Inputs) -> Cost:
     )
     activations = (nbytes(large.out_avals) - nbytes(small.out_avals)) // _ROWS
     return Cost((_flops(large) - _flops(small)) / _ROWS, max(activations, 1), nbytes(variables))
-
-
-def evaluation_bytes(model: Model, variables: Variables, x: Inputs, depth: int = 1) -> int:
-    """Roughly the bytes that reading one trial takes for each row. Training mode is not traced."""
-    small, large = (
-        _sizes(jax.make_jaxpr(model.evaluate)(variables, examples.shapes(x, rows)))
-        for rows in (_ROWS, 2 * _ROWS)
-    )
-    sizes = (
-        [(b - a) // _ROWS for a, b in zip(small, large)]
-        if len(small) == len(large)
-        else [b // (2 * _ROWS) for b in large]
-    )
-    live = 4 * max(1, *sizes)  # a forward pass keeps a few of its arrays at a time
-    layout = model.layout(variables, x, depth)
-    if layout.has_readout:
-        return live
-    members = 4 * layout.members * math.prod(layout.tokens) * layout.outputs
-    return sum(sizes) + DIRECTIONS * live + 2 * members
-
-
-def _sizes(jaxpr: core.Jaxpr) -> list[int]:
-    """The bytes of every array that a program computes."""
-    sizes = []
-    for equation in jaxpr.eqns:
-        for body in core.jaxprs_in_params(equation.params):
-            sizes += _sizes(body)
-        sizes += [nbytes(v.aval) for v in equation.outvars if hasattr(v.aval, "dtype")]
-    return sizes
 
 
 def _flops(jaxpr: core.Jaxpr) -> float:

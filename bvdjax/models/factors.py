@@ -177,7 +177,8 @@ def _aligned(array: jax.Array, product: Step, side: int) -> jax.Array:
     """An operand with the axes of the product's result, one summed axis, and any that it adds."""
     numbers, params = product.params["dimension_numbers"], product.params
     if product.name == "dot_general":
-        summed, axes = numbers[0][side], list(numbers[1][side])
+        in_units_order = np.argsort(numbers[0][layers.varying_side(product)])
+        summed, axes = [numbers[0][side][i] for i in in_units_order], list(numbers[1][side])
         for each, operand in enumerate(product.inputs):
             used = (*numbers[0][each], *numbers[1][each])
             axes += [

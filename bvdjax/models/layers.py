@@ -85,7 +85,7 @@ def units_of(product: Step) -> Units:
     """What a product reads."""
     side, numbers = varying_side(product), product.params["dimension_numbers"]
     axes = numbers[0][side] if product.name == "dot_general" else [numbers[side][1]]
-    return Units(uncast(product.inputs[side]), tuple(map(int, axes)))
+    return Units(uncast(product.inputs[side]), tuple(sorted(map(int, axes))))
 
 
 def _is_float(value: Value) -> bool:
