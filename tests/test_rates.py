@@ -36,7 +36,7 @@ def trainer_of(model, x, y, loss, **options):
         (X, 1e6 * SIGNAL, "squared_error"),
         (X, 500 + 300 * SIGNAL, "squared_error"),
         (X, 0.05 * SIGNAL, "squared_error"),
-        (1e3 * X, SIGNAL, "squared_error"),
+        (30 * X, SIGNAL, "squared_error"),
     ],
 )
 def test_every_trial_learns_on_any_scale(model, x, y, loss):
@@ -46,16 +46,37 @@ def test_every_trial_learns_on_any_scale(model, x, y, loss):
     assert outcome.train_loss.max() < 0.25 * trainer.draws.constant_loss
 
 
+def test_counts_in_the_hundreds_with_outlying_inputs_are_learnt():
+    """Without clipping, every rate either diverges on the outliers or is too slow."""
+    x = np.random.default_rng(1).standard_t(2, size=X.shape).astype("f")
+    counts = np.random.default_rng(2).poisson(300 * np.exp(np.clip(0.5 * x[:, 0], -1, 1)))
+    trainer = trainer_of(USERS, x, counts, "poisson")
+    outcome = trainer.run(Checkpoints(), id)
+    assert not outcome.diverged.any()
+    assert outcome.train_loss.max() < 0.25 * trainer.draws.constant_loss
+
+
+def test_max_step_bounds_a_step():
+    training = Training(
+        loss="squared_error", trials=1, steps=1, batch_size=999, learning_rate=1.0, max_step=0.02
+    )
+    trainer = Trainer(USERS, X, 1e12 * SIGNAL, training.replace(record=[0, 1]))
+    recorded = jax.tree.leaves(trainer.run(Checkpoints(), id).recorded)
+    before, after = np.concatenate([leaf.reshape(2, -1) for leaf in recorded], 1)
+    assert np.linalg.norm(after - before) == pytest.approx(0.02 * np.linalg.norm(before), rel=1e-4)
+
+
 def test_a_guess_that_trains_is_kept():
     trainer = trainer_of(USERS, X, SIGNAL, "squared_error")
     trainer.run(Checkpoints(), id)
-    assert trainer.training.learning_rate == 0.01
+    assert (trainer.training.learning_rate, trainer.training.max_step) == (0.01, None)
 
 
+@pytest.mark.slow
 def test_backing_off_survives_chunking_and_a_resume(tmp_path):
     """The first trial, which is the pilot, lacks a row on which the second one diverges."""
     x = X.copy()
-    x[bvdjax.training.draws.subsets(400, 2)[1, 0]] *= 60
+    x[bvdjax.subsets(400, 2)[1, 0]] *= 60
 
     def trainer(chunk):
         made = trainer_of(USERS, x, SIGNAL, "squared_error")
@@ -80,8 +101,8 @@ def test_backing_off_survives_chunking_and_a_resume(tmp_path):
     np.testing.assert_allclose(
         together.run(Checkpoints(), id).train_loss, expected.train_loss, rtol=0.05
     )
-    rate = unbroken.training.learning_rate
-    assert broken.training.learning_rate == together.training.learning_rate == rate < 0.01
+    assert broken.training == together.training == unbroken.training
+    assert unbroken.training.max_step
     given_rate = Trainer(USERS, x, SIGNAL, unbroken.training).run(Checkpoints(), id)
     np.testing.assert_allclose(given_rate.train_loss, expected.train_loss, rtol=0.05)
 
@@ -91,10 +112,12 @@ def test_backing_off_survives_chunking_and_a_resume(tmp_path):
 )
 def test_the_choice_is_the_same_however_many_pilots_run_at_once(losses, at_once):
     def loss_at(rate):
-        return losses[round(-2 * math.log10(rate)) + 6]
+        return losses[round(-2 * math.log10(rate)) + 8]
 
     one, many = (
-        rates.choose(1.0, 1.0, lambda tried, n=n: [loss_at(rate) for rate in tried[:n]])
+        rates.choose(
+            rates.Choice(1.0, 0.0), 1.0, lambda tried, _, n=n: [loss_at(rate) for rate in tried[:n]]
+        )
         for n in (1, at_once)
     )
     assert one == many

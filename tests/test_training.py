@@ -121,6 +121,7 @@ def test_weight_decay_takes_the_same_share_at_any_width(parameterization, width)
         np.testing.assert_allclose(after, 0.95 * before, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_recorded_epochs_equal_shorter_runs_and_x64_changes_nothing():
     training = BASE.replace(trials=1, keep="last", decay_every=0, subsample=0.5)
     long = run(Trainer(MODEL, X, Y, training.replace(epochs=5, record=[0, 2, 5])))
@@ -162,15 +163,18 @@ def test_reports_give_the_share_the_epoch_and_its_loss():
 
 
 def on_a_device_that_holds(monkeypatch, trials, error):
-    """Make every larger chunk fail as XLA does."""
-    put = jax.device_put
+    """Make every larger chunk fail as XLA does. Returns the sizes of the chunks that are tried."""
+    put, sizes = jax.device_put, []
 
     def small_device(tree, *arguments, **options):
-        if isinstance(tree, tuple) and hasattr(tree[0], "outcome") and len(tree[1].key) > trials:
-            raise error("RESOURCE_EXHAUSTED: Out of memory")
+        if isinstance(tree, tuple) and hasattr(tree[0], "outcome"):
+            sizes.append(len(tree[0].outcome.epoch))
+            if sizes[-1] > trials:
+                raise error("RESOURCE_EXHAUSTED: Out of memory")
         return put(tree, *arguments, **options)
 
     monkeypatch.setattr(jax, "device_put", small_device)
+    return sizes
 
 
 @pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
@@ -199,11 +203,12 @@ def test_chunks_fit_and_are_not_needlessly_small(trials, room):
     assert trials != 50 or room != 7 or chunk == 5
 
 
-def test_no_chunk_is_padded():
-    trainer = Trainer(MODEL, X, Y, BASE.replace(trials=7))
-    trainer.layout = placement.Layout(4, 40, 1)
-    sizes = [trainer.engine.program(trials).results[1].shape for trials in (4, 3)]
-    assert sizes == [(4,), (3,)]
+def test_no_chunk_is_padded(monkeypatch):
+    sizes = on_a_device_that_holds(monkeypatch, 99, MemoryError)
+    trainer = Trainer(MODEL, X, Y, BASE.replace(trials=5, batch_size=99, subsample=0.3))
+    trainer.layout = placement.Layout(2, 5, 1)
+    trainer.run(Checkpoints(), id)
+    assert sizes == [2, 2, 1]
 
 
 @given(

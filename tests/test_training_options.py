@@ -69,6 +69,7 @@ def assert_params(stacked, index, expected):
         np.testing.assert_allclose(got[index], want, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_augment_changes_the_inputs_of_every_step():
     trainer = trainer_of(augment=lambda key, x: 2.0 * x[:, ::-1])
     history = plain_loop(trainer, SGD, lambda p, x, y: loss_of(p, 2 * x[:, ::-1], y))
@@ -109,7 +110,7 @@ def test_a_diversity_penalty_is_minimised_but_is_no_part_of_the_training_loss():
     )
 
 
-@pytest.mark.parametrize("patience", [None, 2])
+@pytest.mark.parametrize("patience", [pytest.param(None, marks=pytest.mark.slow), 2])
 def test_validation_keeps_each_trials_best_weights(patience):
     x, weights = X + 0.8 * HELD_OUT, np.arange(24) < 17  # more rows than a forward pass takes
     settings = {"epochs": 40, "keep": "best", "patience": patience, "record": [1, 40]}

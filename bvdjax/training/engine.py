@@ -39,7 +39,7 @@ class Engine:
         loop: What to run.
         layout: How to cut the work up. It is halved whenever the memory runs out.
         own: The shapes of one trial's state and assignment.
-        common: The shapes of what all trials are given.
+        shared: The shapes of the arrays that all trials use.
         stretch: Seconds that one call on the devices should last.
     """
 
@@ -48,11 +48,11 @@ class Engine:
         loop: Loop,
         layout: Layout,
         own: tuple[State, Assignment],
-        common: tuple[Shared, Numbers],
+        shared: Shared,
         stretch: float,
     ) -> None:
-        self.loop, self.layout, self._own, self._common = loop, layout, own, common
-        self._programs: dict[tuple[Layout, int], Program] = {}
+        self.loop, self.layout, self._own, self._shared = loop, layout, own, shared
+        self._programs: dict[tuple[Layout, int, bool], Program] = {}
         self._tracing, self._stretch, self._pass_seconds = threading.Lock(), stretch, math.inf
 
     @property
@@ -60,22 +60,23 @@ class Engine:
         """The trials in a whole chunk, over all local devices."""
         return self.layout.chunk * jax.local_device_count()
 
-    def program(self, trials: int) -> Program:
+    def program(self, trials: int, numbers: Numbers) -> Program:
         """What advances a chunk of this many trials. Safe to call from any thread."""
         layout, count = self.layout, jax.local_device_count()
         size = math.ceil(trials / count) * count
+        key = layout, size, numbers.max_step is None
         with self._tracing:
-            if (layout, size) not in self._programs:
+            if key not in self._programs:
                 objective = dataclasses.replace(self.loop.objective, piece=layout.piece)
                 advance = dataclasses.replace(self.loop, objective=objective).advance
                 busy = devices.on_cpu() and 2 * layout.threads > devices.cores()
-                self._programs[layout, size] = Program(
+                self._programs[key] = Program(
                     with_cpu_forms(advance) if devices.on_cpu() else advance,
                     split=shapes_of(self._own, size),
-                    copied=(*self._common, np.zeros(2, np.int32)),
+                    copied=(self._shared, numbers, np.zeros(2, np.int32)),
                     options=devices.ONE_CORE if busy else None,
                 )
-            return self._programs[layout, size]
+            return self._programs[key]
 
     def shrinking(self, action: Callable[[], Result]) -> Result:
         """Do `action`, again with a smaller layout whenever it runs out of memory."""
@@ -96,7 +97,10 @@ class Engine:
         passes: int = 0,
     ) -> Iterator[Stretch]:
         """Train one chunk, whose trials have made this many passes, to its end."""
-        program, total = self.program(len(trials)), int(numbers.epochs) + self.loop.extra_passes
+        program, total = (
+            self.program(len(trials), numbers),
+            int(numbers.epochs) + self.loop.extra_passes,
+        )
         filled = [*trials, *[trials[-1]] * (-len(trials) % jax.local_device_count())]
         states, assignments = jax.device_put(
             jax.tree.map(lambda *leaves: np.stack(leaves), *filled), sharding.shardings()[0]
@@ -128,7 +132,7 @@ class Engine:
         ledger.load()
         chunks, stop = ledger.chunks(self.capacity), threading.Event()
         for size in {len(chunk) for chunk in chunks}:
-            self.program(size).compile()  # in this thread, which has the caller's JAX settings
+            self.program(size, numbers).compile()  # here, under the caller's JAX settings
 
         def is_over() -> bool:
             return stop.is_set() or bool(numbers.strict and ledger.diverged)

@@ -17,6 +17,7 @@ from bvdjax.training.engine import Engine
 from bvdjax.training.ledger import Ledger, Report
 from bvdjax.training.loop import Loop
 from bvdjax.training.programs import Program, shapes_of
+from bvdjax.training.rates import Choice
 from bvdjax.training.state import NEVER, Assignment, Batch, Numbers, Outcome, Shared, State
 from bvdjax.types import Inputs, Variables
 
@@ -69,27 +70,32 @@ class Job:
 
     def train(
         self,
-        rate: float | None,
+        first: Choice,
         back_off: bool,
         checkpoints: Checkpoints,
         report: Callable[[Report], object],
-    ) -> tuple[Outcome, float | None]:
+    ) -> tuple[Outcome, Choice]:
         """All trials' outcomes, and the rate that gave them.
 
         Whether a rate fails depends only on how each trial fares, so the answer is the same however
         the trials are chunked, shared among hosts or interrupted.
+
+        Args:
+            first: The rate to train at, or with `back_off` the guess from which to find one.
         """
-        if rate is None or not back_off:
-            return self._pooled(self._attempt(rate, "", False, checkpoints, report)), rate
-        choice = rates.Choice(*hosts.by_leader(lambda: self._first_choice(rate, checkpoints)))
+        choice = first
+        if back_off:
+            choice = Choice(*hosts.by_leader(lambda: self._saved_or_piloted(first, checkpoints)))
         while True:
-            checkpoints.offer({"rate": functools.partial(jax.tree.map, np.asarray, choice)})
-            suffix = "" if choice.rate == rate else f"-at-{choice.rate:g}"
-            ledger = self._attempt(choice.rate, suffix, choice.retries > 0, checkpoints, report)
+            if back_off:
+                checkpoints.offer({"rate": functools.partial(jax.tree.map, np.asarray, choice)})
+            is_first = (choice.rate, choice.max_step) == (first.rate, first.max_step)
+            suffix = "" if is_first else f"-at-{choice.rate:g}-{choice.max_step:g}"
+            ledger = self._attempt(choice, suffix, checkpoints, report)
             if not (choice.retries and hosts.anywhere(self._has_failed(ledger, choice))):
-                return self._pooled(ledger), choice.rate
+                return self._pooled(ledger), choice
             ledger.forget()
-            choice = choice.lowered()
+            choice = choice.after_failure()
 
     @functools.cached_property
     def _shared(self) -> Shared:
@@ -97,34 +103,36 @@ class Job:
 
     def _started(self, trial: int) -> tuple[State, list[np.ndarray]]:
         key = self._draws.key("init", trial)
-        return jax.device_get(self._start(key, self._sample, self._numbers))
+        return jax.device_get(self._start(key, self._sample, self._numbers._replace(max_step=None)))
 
     def _initial(self, trial: int) -> State:
         is_shared = self._draws.index("init", trial) == 0
         return self._first_state if is_shared else self._started(trial)[0]
 
-    def _first_choice(self, guess: float, checkpoints: Checkpoints) -> rates.Choice:
-        template = jax.tree.map(np.asarray, rates.Choice(0.0, 0, False))
-        if saved := checkpoints.load("rate", template):
+    def _saved_or_piloted(self, guess: Choice, checkpoints: Checkpoints) -> Choice:
+        if saved := checkpoints.load("rate", jax.tree.map(np.asarray, guess)):
             return jax.tree.map(lambda a: a.item(), saved)
 
-        def pilot(candidates: Sequence[float]) -> list[float]:
-            return self._engine.shrinking(lambda: self._pilot(candidates))
+        def pilot(candidates: Sequence[float], max_step: float) -> list[float]:
+            return self._engine.shrinking(lambda: self._pilot(candidates, max_step))
 
         return rates.choose(guess, self._draws.own_constant_loss(0), pilot)
 
-    def _pilot(self, candidates: Sequence[float]) -> list[float]:
-        """The first trial's loss after a short run, at as many of the rates as fill a chunk."""
-        numbers = self._numbers
+    def _numbers_for(self, max_step: float, strict: bool) -> Numbers:
+        limit = np.float32(max_step) if max_step else None
+        return self._numbers._replace(max_step=limit, strict=np.bool(strict))
+
+    def _pilot(self, candidates: Sequence[float], max_step: float) -> list[float]:
+        """The first trial's lowest loss in a short run, at as many of the rates as fill a chunk."""
+        numbers = self._numbers_for(max_step, strict=True)
         batches = math.ceil(self._draws.size / self._draws.training.batch_size)
-        epochs = rates.pilot_epochs(int(numbers.epochs), batches)
+        epochs = rates.pilot_epochs(int(numbers.epochs), batches, clipped=bool(max_step))
         updates = min(epochs * batches, int(numbers.updates))
         short = numbers._replace(
             epochs=np.int32(epochs),
             updates=np.int32(updates),
             schedule_epoch=np.float32(updates / self._draws.training.epochs),
             patience=np.int32(NEVER),
-            strict=np.bool(True),
         )
         size = min(
             self._engine.capacity, len(self._mine)
@@ -133,21 +141,20 @@ class Job:
         trials = [(self._first_state, assignment(self._loop, self._draws, 0, r)) for r in tried]
         (last,) = collections.deque(self._engine.stretches(trials, self._shared, short), maxlen=1)
         diverged = np.asarray(last.states.outcome.diverged)[:size]
-        return np.where(diverged, np.inf, last.losses).tolist()
+        return np.where(diverged, np.inf, np.asarray(last.states.lowest_loss)[:size]).tolist()
 
     def _attempt(
         self,
-        rate: float | None,
+        choice: Choice,
         suffix: str,
-        strict: bool,
         checkpoints: Checkpoints,
         report: Callable[[Report], object],
     ) -> Ledger:
-        numbers = self._numbers._replace(strict=np.bool(strict))
+        numbers = self._numbers_for(choice.max_step, strict=choice.retries > 0)
         passes = int(numbers.epochs) + self._loop.extra_passes
         shapes = shapes_of(self._first_state)
         ledger = Ledger(self._mine, shapes, passes, checkpoints, suffix, report)
-        assign = functools.partial(assignment, self._loop, self._draws, rate=rate)
+        assign = functools.partial(assignment, self._loop, self._draws, rate=choice.rate)
         self._engine.shrinking(
             lambda: self._engine.train(ledger, self._initial, assign, self._shared, numbers)
         )
@@ -155,7 +162,7 @@ class Job:
             checkpoints.flush()  # no signal is handled during the wait for the other hosts
         return ledger
 
-    def _has_failed(self, ledger: Ledger, choice: rates.Choice) -> bool:
+    def _has_failed(self, ledger: Ledger, choice: Choice) -> bool:
         """Whether a trial diverged, or learnt nothing where the pilot had learnt much."""
         if ledger.diverged:
             return True

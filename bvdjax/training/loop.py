@@ -161,19 +161,25 @@ class _Trial:
             better = going & (loss < outcome.train_loss)
         else:
             better = going & jnp.isfinite(loss)
-        kept = _choose(better, (variables, loss, epoch), tuple(outcome[:3]))
-        diverged = outcome.diverged | (going & self._diverges(state, loss, epoch))
+        candidate = outcome._replace(variables=variables, train_loss=loss, epoch=epoch)
+        kept = _choose(better, candidate._replace(recorded=None), outcome._replace(recorded=None))
+        diverges = going & self._diverges(state, loss, kept.train_loss, epoch)
         assert state.lowest_loss is not None
         return state._replace(
-            outcome=Outcome(*kept, diverged, outcome.recorded),
+            outcome=kept._replace(diverged=outcome.diverged | diverges, recorded=outcome.recorded),
             lowest_loss=jnp.fmin(state.lowest_loss, loss),
         )
 
-    def _diverges(self, state: State, loss: jax.Array, epoch: jax.Array) -> jax.Array:
+    def _diverges(
+        self, state: State, loss: jax.Array, kept_loss: jax.Array, epoch: jax.Array
+    ) -> jax.Array:
         constant, strict = self.numbers.constant_loss, self.numbers.strict
-        at_end = epoch == self.numbers.epochs
-        blown_up = loss > BLOW_UP * jnp.maximum(state.first_loss, constant)
-        diverged = ~jnp.isfinite(loss) | (blown_up & (at_end | strict))
+        at_end, diverged = epoch == self.numbers.epochs, ~jnp.isfinite(loss)
+        if self.numbers.max_step is None:
+            is_judged = at_end | strict
+        else:  # a spike does the weights no harm if its gradient is clipped
+            is_judged, loss = at_end, kept_loss
+        diverged |= is_judged & (loss > BLOW_UP * jnp.maximum(state.first_loss, constant))
         if self.loop.cuts_short:  # the last loss may be that of a single batch
             return diverged
         # It had come well below a constant's loss, and has since gone most of the way back.

@@ -26,11 +26,20 @@ def paper_sgd(rate: Array, numbers: Numbers) -> optax.GradientTransformationExtr
     sgd = optax.sgd(schedule, momentum=numbers.momentum)
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **_: object) -> tuple[PyTree, PyTree]:
+        if numbers.max_step is not None:
+            longest = numbers.max_step * jnp.maximum(optax.tree.norm(params), 1)
+            grads = _clipped(grads, longest / rate)
         grads = optax.tree.add_scale(grads, numbers.weight_decay, params)
         updates, after = sgd.update(grads, state, params)
         return updates, optax.tree.cast_like(after, state)  # bfloat16 weights keep such a momentum
 
     return optax.GradientTransformationExtraArgs(sgd.init, update)
+
+
+def _clipped(grads: PyTree, most: jax.Array) -> PyTree:
+    largest = jnp.maximum(optax.tree.norm(grads, "inf"), 1)  # whose square might overflow
+    norm = largest * optax.tree.norm(optax.tree.scale(1 / largest, grads))
+    return optax.tree.scale(jnp.minimum(most / norm, 1), grads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +83,11 @@ class Updater:
     ) -> tuple[PyTree, PyTree]:
         """The next parameters and state. Line searches and the like get the objective too."""
 
+        def value_fn(params: PyTree, obj_fn: object = None) -> jax.Array:
+            return objective(params)  # a line search hands on the arguments that it does not know
+
         def step(params: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
-            extra = {"value": value, "grad": grads, "value_fn": objective, "obj_fn": objective}
+            extra = {"value": value, "grad": grads, "value_fn": value_fn, "obj_fn": objective}
             return self.optimizer.update(grads, state, params, **extra)
 
         state = jax.tree.map(_restore_key, self.template, state)
@@ -92,13 +104,16 @@ class Updater:
 
 
 def _schedule_free_average(params: PyTree, state: optax.contrib.ScheduleFreeState) -> PyTree:
-    def average(weights: jax.Array, z: PyTree) -> jax.Array:
-        if isinstance(z, optax.MaskedNode):  # another optimiser trains these weights
+    def is_masked(z: PyTree) -> bool:  # which means that another optimiser trains those weights
+        return isinstance(z, optax.MaskedNode)
+
+    def average(z: PyTree, weights: PyTree) -> PyTree:
+        if is_masked(z):
             return weights
         averaged = optax.contrib.schedule_free_eval_params(state._replace(z=z), weights)
         return jnp.asarray(averaged, weights.dtype)
 
-    return jax.tree.map(average, params, state.z)
+    return jax.tree.map(average, state.z, params, is_leaf=is_masked)
 
 
 def _holding_slow_weights(

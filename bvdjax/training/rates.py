@@ -1,12 +1,14 @@
 """Finding a learning rate that trains, when the user has given none.
 
 A first guess comes from the data. Short pilot runs of one trial then try it against the rates on a
-ladder above and below it, and it is kept unless another is clearly better.
+ladder above and below it, and it is kept unless another is clearly better. Where a few large
+gradients are all that keeps the rate low, as with counts and outlying inputs, they are clipped.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,27 +16,45 @@ from bvdjax.estimators.losses import Loss
 
 USUAL_RATE = 0.01  # the guess for any network but the mean-field one
 RUNG = math.sqrt(10)  # the ratio between neighbouring rates
-RUNGS_BELOW, RUNGS_ABOVE = 48, 6
-RETRIES = 6  # how often a whole run is begun again, a rung lower
+RUNGS_BELOW, RUNGS_ABOVE = 40, 6
+RETRIES = 6  # how often a whole run is begun again
 CLEARLY = 0.8  # a loss is clearly better than another if it is under this share of it
 LEARNT = 0.95  # a pilot has learnt if its loss is under this share of the best constant's
+MAX_STEP = 0.003  # of the weights' norm, where we clip
+RUNGS_CLIPPED = 5
+
+# Given some rates and a `max_step`: the lowest training loss at as many of the first rates as it
+# can try at once, and infinity where it diverged.
+Pilot: TypeAlias = Callable[[Sequence[float], float], Sequence[float]]
+
+
+class Result(NamedTuple):
+    """How one pilot ended."""
+
+    rate: float
+    loss: float
 
 
 class Choice(NamedTuple):
     """The rate to train at.
 
     Attributes:
-        retries: How many more times it may be lowered.
+        rate: 0 beside a user's optimiser.
+        max_step: 0 for no clipping.
+        retries: How many more times a failed run may be begun again.
         learnable: Whether the pilot did so well that a trial which learns nothing has stalled.
     """
 
     rate: float
-    retries: int
-    learnable: bool
+    max_step: float
+    retries: int = 0
+    learnable: bool = False
 
-    def lowered(self) -> "Choice":
-        """The choice after this one has failed."""
-        return Choice(_rounded(self.rate / RUNG), self.retries - 1, self.learnable)
+    def after_failure(self) -> "Choice":
+        """The next to try: this rate with clipping, and after that a lower one."""
+        if not self.max_step:
+            return self._replace(max_step=MAX_STEP, retries=self.retries - 1)
+        return self._replace(rate=_rounded(self.rate / RUNG), retries=self.retries - 1)
 
 
 def mean_field_rate(x: np.ndarray, y: np.ndarray, loss: Loss) -> float:
@@ -50,54 +70,69 @@ def mean_field_rate(x: np.ndarray, y: np.ndarray, loss: Loss) -> float:
     return _rounded(0.3 / (curvature * max(1, size)))
 
 
-def pilot_epochs(epochs: int, batches: int) -> int:
-    """A twentieth of the run, but at least 100 updates if it has that many."""
-    return min(epochs, max(math.ceil(epochs / 20), math.ceil(100 / batches)))
+def pilot_epochs(epochs: int, batches: int, clipped: bool) -> int:
+    """A twentieth of the run, unless that has too few updates to tell. Clipped ones need more."""
+    fewest_updates = 400 if clipped else 100
+    return min(epochs, max(math.ceil(epochs / 20), math.ceil(fewest_updates / batches)))
 
 
-def choose(
-    guess: float, constant_loss: float, pilot: Callable[[Sequence[float]], Sequence[float]]
-) -> Choice:
+def choose(guess: Choice, constant_loss: float, pilot: Pilot) -> Choice:
     """The guess, unless a pilot at another rate does clearly better.
 
     Args:
-        guess: The first rate to try.
+        guess: The first to try.
         constant_loss: That of the best constant on the pilot's rows.
-        pilot: Given some rates, the last training loss at as many of the first ones as it can try
-            at once, and infinity where it diverged. The choice does not depend on how many that is.
+        pilot: Runs the pilots. The choice does not depend on how many it runs at once.
     """
-    losses: dict[float, float] = {}
 
-    def loss_at_first(rates: Sequence[float]) -> float:
-        if rates[0] not in losses:
-            losses.update(zip(rates, pilot(rates)))
-        return losses[rates[0]]
+    def ladder(start: float, rungs: range, max_step: float) -> Iterator[Result]:
+        waiting = [_rounded(start * RUNG**rung) if rung else start for rung in rungs]
+        while waiting:
+            results = [Result(*pair) for pair in zip(waiting, pilot(waiting, max_step))]
+            yield from results
+            waiting = waiting[len(results) :]
 
-    below = [guess] + [_rounded(guess / RUNG**rung) for rung in range(1, RUNGS_BELOW)]
-    best, best_loss, misses = guess, math.inf, 0
-    for rung, rate in enumerate(below):
-        loss = loss_at_first(below[rung:])
-        if loss < CLEARLY * best_loss:
-            best, best_loss, misses = rate, loss, 0
-        elif math.isfinite(best_loss):
+    learnt, max_step = LEARNT * constant_loss, guess.max_step
+    below = ladder(guess.rate, range(0, -RUNGS_BELOW, -1), max_step)
+    at_guess = next(below)
+    best = _descend(itertools.chain([at_guess], below), learnt)
+    if best is None and not max_step:  # the very first gradient may be too large for any rate
+        clipped_choice = choose(guess._replace(max_step=MAX_STEP), constant_loss, pilot)
+        return clipped_choice if clipped_choice.retries else guess
+    if best is None:  # no rate helps, so the fault lies elsewhere
+        return guess
+    if best == at_guess and best.loss >= learnt:
+        best = _climb(best, ladder(guess.rate, range(1, RUNGS_ABOVE + 1), max_step), learnt)
+    elif math.isinf(at_guess.loss) and not max_step:
+        clipped = _climb(best, ladder(best.rate, range(RUNGS_CLIPPED), MAX_STEP), 0)
+        if clipped != best:
+            best, max_step = clipped, MAX_STEP
+    return Choice(best.rate, max_step, RETRIES, learnable=best.loss < constant_loss / 2)
+
+
+def _descend(results: Iterator[Result], learnt: float) -> Result | None:
+    """The best of ever lower rates, if any does not diverge."""
+    best, misses = None, 0
+    for result in results:
+        if result.loss < (CLEARLY * best.loss if best else math.inf):
+            best, misses = result, 0
+        elif best:
             misses += 1
+            is_slower = best.loss < CLEARLY * result.loss < math.inf
             # Units that a high rate has killed give a plateau, with better rates beyond it.
-            if best_loss >= LEARNT * constant_loss:
-                far_enough = misses >= 6
-            else:
-                far_enough = misses >= 2 or best_loss < CLEARLY * loss < math.inf
-            if far_enough:
+            if misses >= 6 or (best.loss < learnt and (is_slower or misses >= 2)):
                 break
-    if not math.isfinite(best_loss):  # no rate helps, so the fault lies elsewhere
-        return Choice(guess, retries=0, learnable=False)
+    return best
 
-    above = [_rounded(guess * RUNG**rung) for rung in range(1, RUNGS_ABOVE + 1)]
-    for rung, rate in enumerate(above if best == guess else []):
-        if best_loss < LEARNT * constant_loss or math.isinf(loss := loss_at_first(above[rung:])):
+
+def _climb(best: Result, results: Iterator[Result], enough: float) -> Result:
+    """The best of ever higher rates, until one diverges or has a loss under `enough`."""
+    for result in results:
+        if result.loss < CLEARLY * best.loss:
+            best = result
+        if best.loss < enough or math.isinf(result.loss):
             break
-        if loss < CLEARLY * best_loss:
-            best, best_loss = rate, loss
-    return Choice(best, RETRIES, learnable=best_loss < constant_loss / 2)
+    return best
 
 
 def _rounded(rate: float) -> float:

@@ -48,6 +48,11 @@ class Training:
     weight_decay: float = setting(
         0.0, "Of SGD: a step takes learning_rate x weight_decay of each weight, at any width."
     )
+    max_step: float | None = setting(
+        None,
+        "Of SGD: clip the gradient so that it moves the weights by at most this share of their "
+        "norm. Unset: no clipping, unless learning_rate is unset too and training needs it.",
+    )
     warmup: int = setting(0, "Epochs over which the rate rises linearly.")
     decay_every: int = setting(0, "Epochs between cuts of 1% to the rate after warm-up; 0: none.")
     subsample: float | None = setting(
@@ -89,6 +94,8 @@ class Training:
             self._set(patience=checks.whole("patience", self.patience))
         if (rate := self.learning_rate) is not None:
             self._set(learning_rate=checks.between("learning_rate", rate, 0, ends="()"))
+        if self.max_step is not None:
+            self._set(max_step=checks.between("max_step", self.max_step, 0, ends="()"))
         if self.subsample is not None:
             self._set(subsample=checks.between("subsample", self.subsample, 0, 1, "(]"))
         if self.sampling is not None:

@@ -76,6 +76,7 @@ class Numbers(NamedTuple):
     strict: Array  # whether any sign of too high a rate counts as divergence, and ends the trial
     momentum: Array
     weight_decay: Array  # the multiple of the weights that is added to their gradient
+    max_step: Array | None  # None leaves clipping out of the program
     warmup: Array
     decay_every: Array
     schedule_epoch: Array  # the updates in one epoch of the rate's schedule

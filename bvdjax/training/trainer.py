@@ -44,8 +44,8 @@ class Trainer:
         back_off: Whether the rate is ours to change. By default it is if `training` has none.
 
     Attributes:
-        training: The settled settings. After `run` they hold the rate that really trained, which is
-            `None` beside a user's optimiser.
+        training: The settled settings. After `run` they hold the `learning_rate` and `max_step`
+            that really trained, which are `None` beside a user's optimiser.
         epochs: A trial's passes over its subset, which `steps` decides if it is set.
         updates: A trial's steps in all.
         parameters: How many numbers one trial has, frozen ones included.
@@ -84,7 +84,8 @@ class Trainer:
             mean_field = isinstance(model, Network) and model.parameterization == "mean_field"
             guess = rates.mean_field_rate(self.x, y, self.loss) if mean_field else rates.USUAL_RATE
             training = training.replace(learning_rate=guess)
-        self.training, self._first_rate = training.settled(), training.learning_rate
+        self.training = training.settled()
+        self._first_choice = rates.Choice(training.learning_rate or 0.0, training.max_step or 0.0)
         self.draws = Draws(self.training, y, weights, self.outputs, grid)
         self._mine = hosts.my_trials(self.draws.trials)
         self._count_updates()
@@ -95,7 +96,7 @@ class Trainer:
         self.loop = self._loop(variables, optimizer, augment, penalty)
         # It runs once, so on a CPU optimising it would take longer than it saves.
         options = {"xla_backend_optimization_level": 0} if devices.on_cpu() else None
-        arguments = self.draws.key("init", 0), self._sample, self._numbers()
+        arguments = self.draws.key("init", 0), self._sample, self._numbers()._replace(max_step=None)
         self._start = Program(self.loop.start, (), arguments, options)
         self._state_shapes, frozen_shapes = shapes_of(self._start.results)
         self.outcome_bytes = nbytes(self._state_shapes.outcome) * self.draws.trials
@@ -163,7 +164,7 @@ class Trainer:
             devices.float64_devices()  # fails now, not after training, if JAX was denied the host
             in_flight = min(self.engine.capacity * self.engine.layout.threads, len(self._mine)) + 1
             checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state_shapes))
-            outcome, rate = job.train(self._first_rate, self._backs_off, checkpoints, report)
+            outcome, choice = job.train(self._first_choice, self._backs_off, checkpoints, report)
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             if not devices.out_of_memory(error):
                 raise
@@ -172,11 +173,12 @@ class Trainer:
                 "a narrower network, a smaller batch_size= or fewer rows, or stop other programs "
                 "that use the device."
             ) from error
-        self.training = self.draws.training = self.training.replace(learning_rate=rate)
+        trained_at = {"learning_rate": choice.rate or None, "max_step": choice.max_step or None}
+        self.training = self.draws.training = self.training.replace(**trained_at)
         return outcome
 
     def _program(self) -> Program:
-        return self.engine.program(min(self.engine.capacity, len(self._mine)))
+        return self.engine.program(min(self.engine.capacity, len(self._mine)), self._numbers())
 
     def _as_stored(self, x: Inputs) -> Inputs:
         def convert(a: np.ndarray) -> np.ndarray:
@@ -225,6 +227,7 @@ class Trainer:
             strict=np.bool(False),
             momentum=np.float32(training.momentum),
             weight_decay=np.float32(training.weight_decay / self.model.rate_scale),
+            max_step=None if training.max_step is None else np.float32(training.max_step),
             warmup=np.int32(training.warmup),
             decay_every=np.int32(training.decay_every or NEVER),
             schedule_epoch=np.float32(self.updates / training.epochs),
@@ -270,7 +273,7 @@ class Trainer:
         # activations broke the compiler for the rest of the process.
         if layout.chunk > 1 and self.loop.objective.convolves(own[0].variables, own[1], shared):
             layout = layout._replace(chunk=1)
-        return Engine(self.loop, layout, own, (shared, self._numbers()), STRETCH)
+        return Engine(self.loop, layout, own, shared, STRETCH)
 
 
 def _refuse_conflicts(
@@ -283,6 +286,11 @@ def _refuse_conflicts(
         raise ValueError(
             "weight_decay= belongs to the default SGD. Put it into your optimizer= instead, as in "
             "optax.adamw(1e-3, weight_decay=0.01)."
+        )
+    if optimizer is not None and training.max_step:
+        raise ValueError(
+            "max_step= belongs to the default SGD. Chain optax.clip_by_global_norm before your "
+            "optimizer= instead."
         )
     if validation is not None:
         if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
