@@ -40,7 +40,6 @@ FIGURES = {
     9: ("fashion_mnist",),
     10: ("fashion_mnist",),
 }
-TINY = Size(widths=(4, 8), trials=2, epochs=1)
 BVDJAX = ["-c", "from bvdjax.cli.main import main; main()"]  # works without an install
 SUITE = ["-m", "benchmarks.run"]
 
@@ -89,13 +88,14 @@ def timings(tiny: bool) -> list[Step]:
     for name, widths in [(name, widths[:1]) for name, widths in TIMINGS[:3]] if tiny else TIMINGS:
         arguments = ["--suites=training", f"--presets={name}", f"--widths={_commas(widths)}"]
         steps.append(Step(f"time-{name}-{_commas(widths)}", [*SUITE, *arguments], needs=180))
-    steps.insert(3, Step("time-estimators", [*SUITE, "--suites=estimators"], needs=120))
+    estimators = [*SUITE, "--suites=estimators", "--nofull" if tiny else "--full"]
+    steps.insert(3, Step("time-estimators", estimators, needs=120))
     return steps
 
 
-def sizing(precision_seconds: float, figure_seconds: float) -> Step:
+def sizing(precision_seconds: float, figure_seconds: float, tiny: bool) -> Step:
     """The step that writes plan.json, with the sizes that fit those times on this device."""
-    call = f"write_plan('plan.json', {precision_seconds:.0f}, {figure_seconds:.0f})"
+    call = f"write_plan('plan.json', {precision_seconds:.0f}, {figure_seconds:.0f}, {tiny})"
     return Step("sizes", ["-c", f"from benchmarks.gpu_sizes import write_plan; {call}"], needs=90)
 
 
@@ -127,12 +127,10 @@ def run_steps(journal: Journal, options: Options) -> None:
 
     for_precision = (PRECISION_END - TIMINGS_END) * budget
     for_figures = 0.85 * (end - journal.spent - for_precision)  # the rest allows for misjudging
-    journal.run(sizing(for_precision, for_figures), until=end)
+    journal.run(sizing(for_precision, for_figures, options.tiny), until=end)
     if journal.statuses["sizes"] != "done":
         return
     sizes = gpu_sizes.read_plan(journal.folder / "plan.json")
-    if options.tiny:
-        sizes = dict.fromkeys(sizes, TINY)
     journal.run(precision(sizes["precision"], options), until=PRECISION_END * budget)
     for name in gpu_sizes.PRESETS:
         journal.run(training(name, sizes[name], options), until=end)

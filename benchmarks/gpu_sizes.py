@@ -11,8 +11,6 @@ PRESETS = ("mnist", "cifar10", "mnist_corrupt_large", "fashion_mnist")  # most v
 PRECISION_WIDTHS, PRECISION_TRIALS, PRECISION_RUNS = (16, 128), 5, 6
 TRIAL_COUNTS = (50, 20, 10, 5)
 AROUND_A_WIDTH = 12  # seconds to compile, estimate and save; a guess
-IMAGES = {"mnist": (60000, 28, 28, 1), "fashion_mnist": (60000, 28, 28, 1)}
-IMAGES["cifar10"] = (50000, 32, 32, 3)
 
 
 class Cost(NamedTuple):
@@ -33,6 +31,9 @@ class Size(NamedTuple):
     widths: tuple[int, ...]
     trials: int
     epochs: int
+
+
+TINY = Size(widths=(4, 8), trials=2, epochs=1)
 
 
 def largest(name: str, cost: Cost, seconds: float) -> Size:
@@ -66,42 +67,30 @@ def precision_size(cost: Cost, seconds: float) -> Size:
     return size
 
 
-def measure(name: str, dtype: str, widths: tuple[int, int], trials: int) -> Cost:
-    """The cost of a preset, from its steps on random images at two widths."""
-    from bvdjax.check.speeds import step_seconds
+def measure(name: str, widths: tuple[int, int], trials: int, **changes: str) -> Cost:
+    """The cost of a preset, from its steps on made-up data at two widths."""
+    from benchmarks import presets  # only the step that measures should load JAX
 
-    recipe = bvdjax.preset(name, trials=trials)
-    rows, *shape = IMAGES[recipe.dataset]
-    subset = rows * (recipe.subsample or 1)
-    batch_size = min(recipe.batch_size, int(subset))
-    network = bvdjax.CNN if recipe.network == "cnn" else bvdjax.MLP
-    epoch_seconds = []
-    for width in widths:
-        model = network(width=width, outputs=10, dtype=dtype)
-        step = step_seconds(model, tuple(shape), trials, batch_size, batch_size == subset)
-        epoch_seconds.append(step * subset / batch_size / trials)
-    per_unit = max(epoch_seconds[1] - epoch_seconds[0], 0) / (widths[1] - widths[0])
-    return Cost(max(epoch_seconds[0] - per_unit * widths[0], 0), per_unit)
+    recipe = presets.recipe_of(name).replace(trials=trials, **changes)
+    steps = presets.steps_per_epoch(presets.trainer_of(recipe, widths[0]))
+    narrow, wide = (presets.step_seconds(recipe, width) * steps / trials for width in widths)
+    per_unit = max(wide - narrow, 0) / (widths[1] - widths[0])
+    return Cost(max(narrow - per_unit * widths[0], 0), per_unit)
 
 
-def write_plan(file: str, precision_seconds: float, figure_seconds: float) -> None:
+def write_plan(file: str, precision_seconds: float, figure_seconds: float, tiny: bool) -> None:
     """Measure the costs, and store the size of each experiment in `file`."""
-    from bvdjax import devices
-
-    dtype = "bfloat16" if devices.has_bfloat16() else "float32"
-    widths, trials = ((4, 8), 2) if devices.on_cpu() else ((10, 1000), 10)
-    costs = {name: measure(name, dtype, widths, trials) for name in PRESETS[:3]}
+    widths, trials = ((4, 8), 2) if tiny else ((10, 1000), 10)
+    costs = {name: measure(name, widths, trials) for name in PRESETS if name != "fashion_mnist"}
     costs["fashion_mnist"] = costs["mnist_corrupt_large"]  # their shapes are the same
     sizes = figure_sizes(costs, figure_seconds)
-    float32 = measure(
-        "cifar10", "float32", widths if devices.on_cpu() else PRECISION_WIDTHS, trials
-    )
-    sizes["precision"] = precision_size(float32, precision_seconds)
-    costs["precision"] = float32
+    widths, trials = (widths, trials) if tiny else (PRECISION_WIDTHS, PRECISION_TRIALS)
+    costs["precision"] = measure("cifar10", widths, trials, precision="float32")
+    sizes["precision"] = precision_size(costs["precision"], precision_seconds)
     for name, size in sizes.items():
         runs = PRECISION_RUNS if name == "precision" else 1
         print(f"{name}: {size}, in about {runs * costs[name].seconds(*size) / 60:.1f} minutes")
-    Path(file).write_text(json.dumps(sizes))
+    Path(file).write_text(json.dumps(dict.fromkeys(sizes, TINY) if tiny else sizes))
 
 
 def read_plan(file: Path) -> dict[str, Size]:

@@ -33,6 +33,7 @@ class Options:
     widths: tuple[int, ...] = flags.setting((), "For the suites that run presets.")
     trials: int | None = flags.setting(None, "For precision.")
     epochs: int | None = flags.setting(None, "For precision.")
+    full: bool = flags.setting(False, "Add the large cases, where a suite has some.")
     data_dir: str | None = flags.setting(None, "The real datasets. Also times their loading.")
 
 

@@ -81,8 +81,8 @@ def test_the_steps_commands_parse(monkeypatch):
 
     monkeypatch.setattr(flags, "parse", parse_only)
     options = gpu.Options(data_dir="data")
-    steps = [gpu.proofs()[0], *gpu.timings(tiny=False), gpu.precision(gpu.TINY, options)]
-    for step in [*steps, gpu.training("mnist", gpu.TINY, options), gpu.drawing(1)]:
+    steps = [gpu.proofs()[0], *gpu.timings(tiny=False), gpu.precision(gpu_sizes.TINY, options)]
+    for step in [*steps, gpu.training("mnist", gpu_sizes.TINY, options), gpu.drawing(1)]:
         module = step.arguments[1] if step.arguments[0] == "-m" else "bvdjax.cli.main"
         with pytest.raises(Parsed):
             importlib.import_module(module).main(step.arguments[2:])

@@ -1,4 +1,4 @@
-"""How fast the device is at bvdjax's main jobs. Most functions return their figures in words."""
+"""How fast the device is at bvdjax's main jobs. Each function returns its figures in words."""
 
 import math
 import time
@@ -19,10 +19,10 @@ from bvdjax.training.settings import Training
 from bvdjax.training.speed import product_rate
 from bvdjax.training.trainer import Trainer
 
-PEAK_SECONDS = 0.3  # how long the timed training would take at the device's peak rate
+PEAK_SECONDS = 0.2  # how long the timed training would take at the device's peak rate
 
 
-def seconds(call: Callable[[], object], repeats: int = 1) -> float:
+def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
     """The shortest time of a call, after a first one that compiles."""
     times = []
     for _ in range(1 + repeats):
@@ -55,19 +55,16 @@ def cnn_step(dtype: DTypeLike) -> str:
 
 def _step(model: Network, shape: tuple[int, ...], batch_size: int) -> str:
     trials = 4 if devices.on_cpu() else 50
-    step = step_seconds(model, shape, trials, batch_size)
+    step = _step_seconds(model, shape, trials, batch_size)
     return f"{1e3 * step:.3g} ms a step: {trials} trials, width {model.width}, batch {batch_size}"
 
 
-def step_seconds(
-    model: Network, shape: tuple[int, ...], trials: int, batch_size: int, full_batch: bool = False
-) -> float:
+def _step_seconds(model: Network, shape: tuple[int, ...], trials: int, batch_size: int) -> float:
     """The time of one whole training step of all trials, on random images of the given shape."""
-    subsample, batches = (0.9, 1) if full_batch else (0.5, 2)
+    subsample, batches = 0.5, 2
     # A row passes through the main matrix product once forwards and once or twice backwards.
     products = 6 * 144 * shape[0] * shape[1] if isinstance(model, CNN) else 4 * math.prod(shape)
-    # A narrow network is limited by memory, and takes nearly as long as one of width 100.
-    epoch_operations = products * max(model.width, 100) * trials * batches * batch_size
+    epoch_operations = products * model.width * trials * batches * batch_size
     training = Training(
         loss="cross_entropy",
         trials=trials,
@@ -79,7 +76,7 @@ def step_seconds(
     rng, rows = np.random.default_rng(0), round(batches * batch_size / subsample)
     x, labels = rng.standard_normal((rows, *shape), np.float32), rng.integers(10, size=rows)
     trainer = Trainer(model, x, labels, training)
-    return seconds(lambda: trainer.run(Checkpoints(), lambda report: None)) / trainer.updates
+    return _seconds(lambda: trainer.run(Checkpoints(), lambda report: None)) / trainer.updates
 
 
 def estimator() -> str:
@@ -89,7 +86,7 @@ def estimator() -> str:
     hidden = rng.random((trials, examples, members), np.float32)
     kernel = rng.standard_normal((trials, members, classes), np.float32) / members
     labels = rng.integers(classes, size=examples)
-    taken = seconds(lambda: decompose(Readout(hidden, kernel), labels, "cross_entropy").risk)
+    taken = _seconds(lambda: decompose(Readout(hidden, kernel), labels, "cross_entropy").risk)
     return f"{taken:.3g} s: {trials} trials, {members} members, {examples} examples"
 
 
@@ -100,7 +97,7 @@ def kernel(images: int = 4096, positions: int = 784, units: int = 512) -> str:
 
     def milliseconds(path: Callable[[jax.Array, jax.Array], jax.Array]) -> float:
         step = jax.jit(jax.value_and_grad(lambda *pair: (path(*pair) ** 2).sum(), argnums=(0, 1)))
-        return 1e3 * seconds(lambda: step(windows, weights), repeats=3)
+        return 1e3 * _seconds(lambda: step(windows, weights), repeats=3)
 
     fused, portable = milliseconds(pooling.fused), milliseconds(pooling.portable)
     return f"{fused:.3g} ms, against {portable:.3g} ms on the portable path: {units} units"
