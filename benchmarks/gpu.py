@@ -23,6 +23,7 @@ from bvdjax.cli import flags
 
 # The shares of the time by which the timings, and then the precision check, have to end.
 TIMINGS_END, PRECISION_END = 0.45, 0.6
+RESERVED = 0.05  # the share of the time that is kept for each figure's sweep
 DRAWING_SECONDS = 40
 TIMINGS = [  # each preset's extremes come first
     ("cifar10", (8, 512, 4096)),
@@ -78,7 +79,11 @@ def _size_flags(size: Size) -> list[str]:
 
 def proofs() -> list[Step]:
     """What shows that the results on this GPU are right."""
-    tests = ["-m", "pytest", "-q", "-m", "gpu", str(ROOT / "tests")]
+    # Only the files that have such tests, since importing the others would take GPU time.
+    files = [
+        file for file in ROOT.glob("tests/*.py") if "pytest.mark.gpu" in file.read_text("utf-8")
+    ]
+    tests = ["-m", "pytest", "-q", "-m", "gpu", *map(str, sorted(files))]
     return [Step("check", [*BVDJAX, "check"]), Step("gpu-tests", tests)]
 
 
@@ -132,8 +137,12 @@ def run_steps(journal: Journal, options: Options) -> None:
         return
     sizes = gpu_sizes.read_plan(journal.folder / "plan.json")
     journal.run(precision(sizes["precision"], options), until=PRECISION_END * budget)
-    for name in gpu_sizes.PRESETS:
-        journal.run(training(name, sizes[name], options), until=end)
+    sweeps = [training(name, sizes[name], options) for name in gpu_sizes.PRESETS]
+    for index, step in enumerate(sweeps):  # one that was misjudged must not starve the later ones
+        journal.run(step, until=end - RESERVED * budget * len(sweeps[index + 1 :]))
+    for step in sweeps:
+        if journal.statuses[step.name] == "unfinished":
+            journal.run(step, until=end)
     for figure, names in FIGURES.items():
         if all((journal.folder / "paper" / name / "results.csv").exists() for name in names):
             journal.statuses.pop(f"figure-{figure}", None)  # there may be more widths by now
