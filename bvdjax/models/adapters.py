@@ -137,7 +137,7 @@ def as_model(model: UserModel, loss: str | Loss | None = None) -> Model:
             else f"a {type(model).__name__}"
         )
         raise ValueError(
-            f"The model is {what}. Pass a module of Flax, Equinox or Keras, a function (params, x), "
+            f"The model is {what}. Pass a Flax, Equinox or Keras module, a function (params, x), "
             "or what from_linen, from_nnx, from_equinox, from_keras or from_function returns."
         )
     adapted = adapter(model)

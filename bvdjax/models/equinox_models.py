@@ -41,8 +41,8 @@ def from_equinox(
 
     Example:
         >>> import bvdjax
-        >>> import equinox as eqx  # doctest: +SKIP
-        >>> model = bvdjax.from_equinox(lambda key: eqx.nn.MLP(4, 3, 8, 1, key=key))  # doctest: +SKIP
+        >>> import equinox as eqx
+        >>> model = bvdjax.from_equinox(lambda key: eqx.nn.MLP(4, 3, 8, 1, key=key))
     """
     return dataclasses.replace(_adapt(module, switches, batched), layer=layer, output=output)
 

@@ -40,9 +40,9 @@ def from_keras(
 
     Example:
         >>> import bvdjax
-        >>> import keras  # doctest: +SKIP
-        >>> net = keras.Sequential([keras.Input([4]), keras.layers.Dense(3)])  # doctest: +SKIP
-        >>> model = bvdjax.from_keras(net, reinitialise=True)  # doctest: +SKIP
+        >>> import keras
+        >>> net = keras.Sequential([keras.Input([4]), keras.layers.Dense(3)])
+        >>> model = bvdjax.from_keras(net, reinitialise=True)
     """
     import keras
 

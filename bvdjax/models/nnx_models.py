@@ -37,8 +37,8 @@ def from_nnx(
 
     Example:
         >>> import bvdjax
-        >>> from flax import nnx  # doctest: +SKIP
-        >>> model = bvdjax.from_nnx(lambda rngs: nnx.Linear(4, 3, rngs=rngs))  # doctest: +SKIP
+        >>> from flax import nnx
+        >>> model = bvdjax.from_nnx(lambda rngs: nnx.Linear(4, 3, rngs=rngs))
     """
     from flax import nnx
 

@@ -144,7 +144,7 @@ class Modes:
         return switches
 
     def _describes_the_model(self, name: str) -> bool:
-        """Whether a flag says what the model is, as `use_dropout` does, and not what it is doing."""
+        """Whether a flag says what the model is, as `use_dropout` does, and not its mode."""
         is_field = name not in self._parameters
         return "pretrained" in name or (is_field and bool(re.search(r"\b(use|has|with)_", name)))
 
