@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import os
 
@@ -153,6 +154,7 @@ def test_plain_functions():
     assert trials.train_loss.max() < np.log(3)
 
 
+@pytest.mark.slow
 def test_nnx():
     try:
         nnx = importlib.import_module("flax.nnx")
@@ -242,7 +244,7 @@ def test_switches_are_judged_by_what_they_do():
     assert is_noisy(bvdjax.from_linen(Unclear(False, "off"), switches={"mode": ("on", "off")}))
 
 
-def test_a_switch_under_jit_with_static_argnums():
+def test_a_switch_under_remat_with_static_argnums():
     class Plain(nn.Module):
         @nn.compact
         def __call__(self, x, train):
@@ -260,7 +262,7 @@ def test_evaluating_never_traces_training_mode():
 
     x = {"rows": X, "scale": X[:, :1]}
     variables = Guarded().init(KEYS[0], **x, train=False)
-    result = bvdjax.decompose_model(Guarded(), [variables], x, Y, "cross_entropy")
+    result = bvdjax.decompose_model(Guarded(), [variables] * 2, x, Y, "cross_entropy")
     expected = cross_entropy(Guarded().apply(variables, **x, train=False))
     assert result.risk == pytest.approx(expected, rel=1e-5)
     with pytest.raises(ValueError, match="x as a tuple"):
@@ -287,6 +289,22 @@ def test_pretrained_weights_with_a_new_head(trained):
     np.testing.assert_allclose(params["head"]["bias"], trained[0]["params"]["head"]["bias"], 1e-5)
     with pytest.raises(ValueError, match="params/body/Dense_0"):
         jax.eval_shape(bvdjax.from_linen(Net(), variables={"body": body}).init, KEYS[0], X)
+
+
+def test_a_switch_in_a_configuration():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        deterministic: bool
+
+    class Configured(nn.Module):
+        config: Config
+
+        @nn.compact
+        def __call__(self, x):
+            return dropped(x, self.config.deterministic)
+
+    assert is_noisy(Configured(Config(True)))
+    assert is_noisy(Configured(Config(False)))
 
 
 def test_equal_models_are_one_model(trained):
@@ -335,6 +353,7 @@ def test_equinox():
     assert result.risk == pytest.approx(np.mean(risks), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_keras():
     os.environ.setdefault("KERAS_BACKEND", "jax")
     keras = pytest.importorskip("keras")
@@ -350,6 +369,6 @@ def test_keras():
     assert np.ptp(trials.variables["params"][-2], axis=0).max() > 0.3
 
     risk = cross_entropy(np.log(network(X)))
-    for parameters in [network], [network.get_weights()]:
+    for parameters in [network] * 2, [network.get_weights()] * 2:
         result = bvdjax.decompose_model(network, parameters, X, Y, "cross_entropy")
         assert result.risk == pytest.approx(risk, rel=1e-5)

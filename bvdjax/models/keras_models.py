@@ -39,7 +39,8 @@ def from_keras(
         What `train`, `sweep` and `decompose_model` take as their model.
 
     Example:
-        >>> import bvdjax
+        >>> import bvdjax, os
+        >>> os.environ["KERAS_BACKEND"] = "jax"
         >>> import keras
         >>> net = keras.Sequential([keras.Input([4]), keras.layers.Dense(3)])
         >>> model = bvdjax.from_keras(net, reinitialise=True)

@@ -57,7 +57,12 @@ class Modes:
     ) -> None:
         self._call, self._parameters = with_own_axes(call), parameters
         defaults = {**fields, **{name: p.default for name, p in parameters.items()}}
-        switches = {name: USUAL[name] for name in defaults if name in USUAL}
+        switches = {}
+        for name, value in defaults.items():
+            last = name.rpartition(".")[2]  # as of "config.deterministic"
+            can_switch = name in parameters or isinstance(value, int if "." in name else int | None)
+            if last in USUAL and can_switch:
+                switches[name] = USUAL[last]
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and (values := _by_its_name(name)):
                 switches.setdefault(name, values)
