@@ -7,14 +7,18 @@ import types
 from pathlib import Path
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from bvdjax.cli import random_features, triple_descent
+from bvdjax import train
+from bvdjax.cli.main import main
 from bvdjax.plots import style
 from bvdjax.random_features import limit, networks, studies, teacher_student
 from bvdjax.sweeps.store import load_run
+from bvdjax.training.settings import Training
+from bvdjax.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -26,21 +30,40 @@ def figures(folder):
     return {path.stem for path in folder.glob("*.png")}
 
 
-def test_students_follow_momentum_descent_written_out_by_hand(monkeypatch):
-    seen, train = {}, networks.train
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call that `teacher_student` makes to `train`, with what it returned."""
+    seen = []
 
-    def spy(model, x, y, **settings):
-        seen.update(x=x, y=y, trials=train(model, x, y, **settings | {"record": (0, 5, 20)}))
-        return seen["trials"]
+    def spy(*arguments, **settings):
+        seen.append((arguments, settings, train(*arguments, **settings)))
+        return seen[-1][-1]
 
     monkeypatch.setattr(networks, "train", spy)
-    found = teacher_student(
+    return seen
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_students_train_in_full_float32_on_accelerators(calls, platform):
+    teacher_student(samples=9, width=3, depth=2, inputs=4, members=2, repeats=1, steps=[1])
+    ((arguments, settings, _),) = calls
+    options = {name: settings.pop(name) for name in ("optimizer", "grid")}
+    del settings["progress"]
+    program = Trainer(*arguments, Training(**settings), **options).lowered(platform).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert len(products) >= 3 + 5  # forward, and backward to every layer
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_students_follow_momentum_descent_written_out_by_hand(calls):
+    snapshots = teacher_student(
         samples=150, width=3, inputs=6, noise=0, weight_decay=0.05, members=2, steps=(5, 20)
     )
-    x, y, trials = seen.values()
+    (((model, x, y), settings, trials),) = calls
+    untrained = train(model, x, y, **settings | {"optimizer": optax.sgd(0.0)})
     assert_allclose(np.sum(x**2, axis=1), 6, rtol=1e-5)
 
-    start = [np.asarray(a[1], float) for layer in trials._at(0)["params"] for a in layer]
+    start = [np.asarray(a[1], float) for layer in untrained.variables["params"] for a in layer]
     assert 0.7 < abs(start[0]).max() * 6**0.5 <= 1
     weights, velocity = start, [0] * 4
     for _ in range(20):
@@ -54,14 +77,14 @@ def test_students_follow_momentum_descent_written_out_by_hand(monkeypatch):
     trained = [a[1] for layer in trials.variables["params"] for a in layer]
     for ours, by_hand in zip(trained, weights):
         assert_allclose(ours, by_hand, atol=1e-5)
-    assert (found.test_error.shape, found.parameters) == ((1, 2), 6 * 3 + 3)
-    assert (found.ensemble_error < found.test_error).all()
+    assert (snapshots.test_error.shape, snapshots.parameters) == ((1, 2), 6 * 3 + 3)
+    assert (snapshots.ensemble_error < snapshots.test_error).all()
 
 
 def test_at_n_equal_p_the_peak_forms_late_and_ensembling_cuts_it():
-    found = teacher_student(samples=260, width=10, inputs=25, steps=(37, 1000), repeats=2)
-    (early, late), ensemble = found.test_error.mean(0), found.ensemble_error.mean(0)[1]
-    assert found.parameters == 260
+    snapshots = teacher_student(samples=260, width=10, inputs=25, steps=(37, 1000), repeats=2)
+    (early, late), ensemble = snapshots.test_error.mean(0), snapshots.ensemble_error.mean(0)[1]
+    assert snapshots.parameters == 260
     assert late > 5 * early
     assert ensemble < 0.7 * late
 
@@ -77,7 +100,7 @@ def test_bad_networks(bad, message):
 
 def test_random_features_runs_and_resumes(tmp_path, monkeypatch, capsys):
     flags = ["--dimension=8", "--psi2=2", "--points=2", "--repeats=4", f"--out={tmp_path}"]
-    random_features.main(flags)
+    main(["random-features", *flags])
     assert figures(tmp_path) == {"variances", "ensembles", "diversity"}
     whole = load_run(tmp_path).to_pandas()
     row = whole.set_index(["size", "curve"]).loc[2, "K = 2"]
@@ -89,7 +112,7 @@ def test_random_features_runs_and_resumes(tmp_path, monkeypatch, capsys):
     pd.testing.assert_frame_equal(load_run(tmp_path).to_pandas(), whole)
 
     with pytest.raises(SystemExit):
-        random_features.main([*flags, "--noise=2"])
+        main(["random-features", *flags, "--noise=2"])
     assert "noise is 1.0 there and 2.0 here" in capsys.readouterr().err
 
 
@@ -107,7 +130,7 @@ def test_triple_descent_runs_without_mnist_and_adds_it_later(tmp_path, monkeypat
     images = types.SimpleNamespace(x_train=np.random.default_rng(0).random((700, 28, 28, 1)))
     monkeypatch.setattr(studies, "load_dataset", lambda *_, **__: images)
     monkeypatch.setattr(studies, "eigenvalues", None)  # its table is complete
-    triple_descent.main([f"--{k}={v}" for k, v in (settings | {"out": tmp_path}).items()])
+    main(["triple-descent", f"--out={tmp_path}", *(f"--{k}={v}" for k, v in settings.items())])
     views = {"samplewise", "phase_space", "remedies", "spectra", "dynamics", "mnist"}
     assert figures(tmp_path) == views
     after = load_run(tmp_path).to_pandas()
@@ -118,15 +141,15 @@ def test_triple_descent_runs_without_mnist_and_adds_it_later(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("command", "flag", "message"),
     [
-        (random_features, "--activation=gelu", "Unknown activation"),
-        (random_features, "--ridge=0", "ridge is 0"),
-        (triple_descent, "--dimension=50", "Give a square"),
-        (triple_descent, "--steps=9,3", "rising order"),
+        ("random-features", "--activation=gelu", "Unknown activation"),
+        ("random-features", "--ridge=0", "ridge is 0"),
+        ("triple-descent", "--dimension=50", "Give a square"),
+        ("triple-descent", "--steps=9,3", "rising order"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_stored(command, flag, message, tmp_path, capsys):
     with pytest.raises(SystemExit):
-        command.main([flag, f"--out={tmp_path}"])
+        main([command, flag, f"--out={tmp_path}"])
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 

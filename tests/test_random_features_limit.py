@@ -39,14 +39,14 @@ def test_reference_values(point):
     one, some, endless = (
         limit(*map(given.get, names), members=members) for members in (1, given["K"], np.inf)
     )
-    found = one._asdict() | {key: one.variances[name] for key, name in ANOVA.items()}
-    found |= {
+    ours = one._asdict() | {key: one.variances[name] for key, name in ANOVA.items()}
+    ours |= {
         "test_error_K": some.test_error,
         "train_error_K": some.train_error,
         "test_error_Kinf": endless.test_error,
     }
     for name, value in point["analytic"].items():
-        assert_allclose(found[name], value, rtol=1e-6, atol=1e-14, err_msg=name)
+        assert_allclose(ours[name], value, rtol=1e-6, atol=1e-14, err_msg=name)
 
 
 def many_digits(sigma, psi1, psi2, ridge):
@@ -70,9 +70,9 @@ def many_digits(sigma, psi1, psi2, ridge):
 @quick
 @given(activations, ratios, ratios, ridges)
 def test_float64_keeps_its_digits_on_and_off_the_peaks(activation, psi1, psi2, ridge):
-    found = limit(activation, psi1, psi2, ridge, signal=1, noise=1)
+    ours = limit(activation, psi1, psi2, ridge, signal=1, noise=1)
     exact = many_digits(coefficients(activation), psi1, psi2, ridge)
-    assert_allclose([found.test_error, found.train_error, found.var_init], exact, rtol=1e-10)
+    assert_allclose([ours.test_error, ours.train_error, ours.var_init], exact, rtol=1e-10)
 
 
 @quick

@@ -9,8 +9,8 @@ from scipy.integrate import solve_ivp
 from threadpoolctl import threadpool_limits
 
 from bvdjax.estimators.decompose import decompose
-from bvdjax.random_features import Terms, coefficients, draw_readout, limit, simulate
-from bvdjax.random_features.model import Inputs, fit
+from bvdjax.random_features import Errors, coefficients, draw_readout, limit, simulate
+from bvdjax.random_features.model import InputSource, fit
 
 TINY = {"inputs": 8, "repeats": 2}
 sizes = st.integers(1, 12)
@@ -28,8 +28,8 @@ def test_fit_is_least_squares_of_least_norm_at_any_rank(samples, width, rank, pe
     rng = np.random.default_rng([samples, width, rank])
     z = rng.normal(size=(samples, rank)) @ rng.normal(size=(rank, width))
     y = rng.normal(size=(samples, 2))
-    found = fit(z, y, np.array(penalties, float), np.full(len(penalties), np.inf))
-    for penalty, weights in zip(penalties, found):
+    ours = fit(z, y, np.array(penalties, float), np.full(len(penalties), np.inf))
+    for penalty, weights in zip(penalties, ours):
         rows = np.vstack([z, np.sqrt(samples * penalty) * np.eye(width)])
         expected = np.linalg.lstsq(rows, np.vstack([y, np.zeros((width, 2))]), rcond=1e-10)[0]
         assert_allclose(weights, expected, rtol=1e-5, atol=1e-8)
@@ -60,7 +60,9 @@ def test_fit_at_finite_time_is_gradient_flow(shape, penalty):
 )
 def test_simulation_meets_the_limit(activation, psi1, psi2, ridge, surrogate):
     setting = (activation, psi1, psi2, ridge, 2.0, 0.5, [1, 2, np.inf])
-    mean, error = map(Terms.by_name, simulate(*setting, inputs=80, repeats=10, surrogate=surrogate))
+    mean, error = map(
+        Errors.by_name, simulate(*setting, inputs=80, repeats=10, surrogate=surrogate)
+    )
     for name, exact in limit(*setting).by_name().items():
         # The finite-size gap falls as 1/D: at D = 200 it is at most 5.5%, or 0.011 if small.
         gap = np.maximum(0.08 * exact, 0.02)
@@ -83,8 +85,8 @@ def test_a_setting_does_not_depend_on_its_neighbours():
 
 
 def test_the_nonlinear_peak_forms_late():
-    found = simulate("tanh", 5, [[1], [5]], 0, noise=5, time=[30, 1e5], inputs=30, repeats=3)
-    (linear_early, linear_late), (nonlinear_early, nonlinear_late) = found.mean.test_error
+    ours = simulate("tanh", 5, [[1], [5]], 0, noise=5, time=[30, 1e5], inputs=30, repeats=3)
+    (linear_early, linear_late), (nonlinear_early, nonlinear_late) = ours.mean.test_error
     assert linear_late < 2 * linear_early
     assert nonlinear_late > 20 * nonlinear_early
 
@@ -93,25 +95,25 @@ def test_real_inputs_are_standardised_and_held_out():
     rng = np.random.default_rng(0)
     images = rng.normal(5, rng.uniform(0.1, 9, (6, 6)), (3000, 6, 6))
     images[:, 0, 0] = 0.1
-    source = Inputs(images)
+    source = InputSource(images)
     sets, test = source.draw(rng, 2, 2000, 1000)
     assert len(np.unique(np.concatenate([sets[1], test]), axis=0)) == 3000
     assert_allclose(np.mean(test**2, axis=1), 1)
     assert not test[:, 0].any()
-    found = simulate("tanh", 4, 2, 0.01, inputs=images).mean
-    assert_allclose(found.test_error, limit("tanh", 4, 2, 0.01).test_error, rtol=0.15)
+    ours = simulate("tanh", 4, 2, 0.01, inputs=images).mean
+    assert_allclose(ours.test_error, limit("tanh", 4, 2, 0.01).test_error, rtol=0.15)
 
 
 def test_the_readout_joins_the_two_decompositions():
     psi1, ridge, dimension = 3, 0.01, 100
     exact = limit("tanh", psi1, 1.5, ridge, 2, 0.5)
     readout, targets = draw_readout("tanh", psi1, 1.5, ridge, 2, 0.5, inputs=dimension, trials=20)
-    found = decompose(readout, targets, loss="squared_error", unbiased=True)
-    assert_allclose(found.risk, exact.test_error, rtol=0.15)
+    ours = decompose(readout, targets, loss="squared_error", unbiased=True)
+    assert_allclose(ours.risk, exact.test_error, rtol=0.15)
     # With the features held fixed, their own variance counts as bias.
-    assert_allclose(found.ensemble_bias, exact.bias + exact.variances["init"], atol=0.05)
+    assert_allclose(ours.ensemble_bias, exact.bias + exact.variances["init"], atol=0.05)
     norm = (exact.objective - exact.train_error) / (psi1 * ridge)
-    assert_allclose(found.diversity, psi1 * dimension * coefficients("tanh").eta * norm, rtol=0.15)
+    assert_allclose(ours.diversity, psi1 * dimension * coefficients("tanh").eta * norm, rtol=0.15)
 
 
 @pytest.mark.parametrize(

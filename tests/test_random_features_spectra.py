@@ -37,8 +37,8 @@ def discretised(law, nodes=100):
     ],
 )
 def test_the_gap_closes_at_n_equal_p_or_if_linear_at_n_equal_d(activation, gaps):
-    found = [spectrum(activation, 10, psi2).gap for psi2 in (0.5, 1, 2, 5, 10, 20)]
-    assert_allclose(found, gaps, rtol=1e-5)
+    ours = [spectrum(activation, 10, psi2).gap for psi2 in (0.5, 1, 2, 5, 10, 20)]
+    assert_allclose(ours, gaps, rtol=1e-5)
 
 
 def test_an_even_activation_gives_the_marchenko_pastur_law():

@@ -2,81 +2,83 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from bvdjax.plots import style
-from bvdjax.plots.random_features import SYMMETRIC, Sweep
+from bvdjax.plots.random_features import SYMMETRIC, Study
 from bvdjax.plots.style import BLACK, BLUE, ORANGE, RED, SKY
 from bvdjax.random_features.activations import coefficients
+from bvdjax.random_features.recipes import SampleSweep
 from bvdjax.random_features.spectra import spectrum
 from bvdjax.random_features.theory import limit
 from bvdjax.sweeps.store import Run
+from bvdjax.types import Array
 
 RATIOS = np.logspace(-1.5, 2.5, 200)
-GREY: dict[str, Any] = {"fontsize": 7, "color": "0.35"}
 REMEDIES = {"vanilla": BLACK, "ensembled": BLUE, "regularised": RED}
 
 
-def samplewise(sweep: Sweep) -> Figure:
+def samplewise(study: Study[SampleSweep]) -> Figure:
     """The two peaks against the noise and the linearity, and the terms that make them."""
     figure, (left, middle, right) = style.panels(1, 3)
-    sweep.frame(left, "The linear peak needs noise")
+    study.frame(left, "The linear peak needs noise")
     for curve, colour in ("vanilla", BLACK), ("quieter", BLUE), ("noiseless", SKY):
-        sweep.draw(left, curve, f"noise {sweep.curves[curve]['noise']:g}", colour)
-    terms = {"test_error": ("test error", BLACK)} | dict(list(SYMMETRIC.items())[:3])
-    sweep.terms(middle, "vanilla", "Each peak has its own variance", terms)
+        study.draw(left, curve, f"noise {study.curves[curve]['noise']:g}", colour)
+    peaking = "init*sampling*noise", "init*sampling", "sampling*noise"
+    terms = {"test_error": ("test error", BLACK)} | {name: SYMMETRIC[name] for name in peaking}
+    study.terms(middle, "vanilla", "Each peak has its own variance", terms)
     middle.set_ylim(2e-3, 10 * middle.get_ylim()[1])  # room for the legend
-    sweep.frame(right, "From even (r = 0) to linear (r = 1) activations")
+    study.frame(right, "From even (r = 0) to linear (r = 1) activations")
     shares = 0, 0.5, 0.8, 0.95, 1
-    for r, colour in zip(shares, _shades(len(shares))):
-        terms_at_r = limit(functools.partial(_blend, r), **sweep.curves["vanilla"])
-        right.plot(sweep.x, terms_at_r.test_error, color=colour, label=f"r = {r:g}")
+    for r, colour in zip(shares, style.shades(len(shares))):
+        terms_at_r = limit(functools.partial(_blend, r), **study.curves["vanilla"])
+        right.plot(study.x, terms_at_r.test_error, color=colour, label=f"r = {r:g}")
     for ax in figure.axes:
-        _peaks(ax, sweep.recipe.psi1)
+        _peaks(ax, study.recipe.psi1)
     return figure
 
 
-def phase_space(sweep: Sweep) -> Figure:
+def phase_space(study: Study[SampleSweep]) -> Figure:
     """The test error over (N/D, P/D), by noise and activation."""
     figure, axes = style.panels(3, 4, sharex=True, sharey=True)
     figure.set_size_inches(11.5, 8)
     for row, curve in zip(axes.reshape(3, 4), ("noiseless", "quieter", "vanilla")):
         for ax, activation in zip(row, ("linear", "tanh", "relu", "abs")):
-            r, noise = coefficients(activation).linearity, sweep.curves[curve]["noise"]
+            r, noise = coefficients(activation).linearity, study.curves[curve]["noise"]
             title = f"{activation} (r = {r:.2f}), noise {noise:g}"
-            mesh = _phase(ax, activation, sweep.curves[curve], title)
+            mesh = _phase(ax, activation, study.curves[curve], title)
             ax.label_outer()
     figure.colorbar(mesh, ax=axes, label="test error", extend="both", shrink=0.6)
     return figure
 
 
-def remedies(sweep: Sweep) -> Figure:
+def remedies(study: Study[SampleSweep]) -> Figure:
     """Ensembling and regularising lower the nonlinear peak, and leave the linear one."""
     figure, axes = style.panels(2, 3)
-    ridge = sweep.curves["regularised"]["ridge"]
+    ridge = study.curves["regularised"]["ridge"]
     labels = "vanilla", "ensembled, K = 10", rf"regularised, $\lambda$ = {ridge:g}"
     for top, bottom, label, (curve, colour) in zip(axes, axes[3:], labels, REMEDIES.items()):
-        mesh = _phase(top, sweep.recipe.activation, sweep.curves[curve], label)
-        top.axhline(sweep.recipe.psi1, color="white", linestyle="--", linewidth=0.8)
-        sweep.frame(bottom, "along the dashed line")
-        bottom.plot(sweep.x, sweep.theory("vanilla").test_error, color="0.8")
-        sweep.draw(bottom, curve, "", colour)
+        mesh = _phase(top, study.recipe.activation, study.curves[curve], label)
+        top.axhline(study.recipe.psi1, color="white", linestyle="--", linewidth=0.8)
+        study.frame(bottom, "along the dashed line")
+        bottom.plot(study.x, study.theory("vanilla").test_error, color="0.8")
+        study.draw(bottom, curve, "", colour)
         bottom.sharey(axes[3])
-        _peaks(bottom, sweep.recipe.psi1)
+        _peaks(bottom, study.recipe.psi1)
     figure.colorbar(mesh, ax=axes[:3], label="test error", extend="both")
     return figure
 
 
-def spectra(sweep: Sweep) -> Figure:
+def spectra(study: Study[SampleSweep]) -> Figure:
     """Sampled and limiting spectra, and their gaps."""
-    table = sweep.run.to_pandas("spectra")
-    psi1, dimension = sweep.recipe.psi1, sweep.recipe.dimension
+    table = study.run.to_pandas("spectra")
+    psi1, dimension = study.recipe.psi1, study.recipe.dimension
     figure, axes = style.panels(3, table["size"].nunique() + 1)
     figure.set_size_inches(12.5, 7.5)
     x, ratios = np.logspace(-4, 2, 900), np.logspace(-1, 2, 121)
@@ -93,7 +95,7 @@ def spectra(sweep: Sweep) -> Figure:
             style.axes(ax).set(xscale="log", xlim=x[[0, -1]], xlabel="eigenvalue")
             ax.set(title=f"{name}, N/D = {size / dimension:.3g}", ylabel="eigenvalues per decade")
         laws = [spectrum(name, psi1, ratio) for ratio in ratios]
-        sweep.frame(last, f"{name}: the gaps", "lowest edge")
+        study.frame(last, f"{name}: the gaps", "lowest edge")
         last.plot(ratios, [law.gap for law in laws], color=BLACK, label="all eigenvalues")
         last.plot(ratios, [law.linear_gap for law in laws], "--", color=BLUE, label="linear part")
         last.set_ylim(1e-4, 1e3)
@@ -101,34 +103,36 @@ def spectra(sweep: Sweep) -> Figure:
     return figure
 
 
-def dynamics(sweep: Sweep) -> Figure:
+def dynamics(study: Study[SampleSweep]) -> Figure:
     """The nonlinear peak forms late, in random features and in networks."""
     figure, (left, middle, right) = style.panels(1, 3)
-    _flow(sweep, left, "gaussian", "Random features, gradient flow")
-    _snapshots(sweep, middle, "tanh", "Tanh networks")
-    sweep.frame(right, "Tanh networks, last step")
-    for (label, colour), series, term in zip(
-        REMEDIES.items(), ("tanh", "tanh", "tanh regularised"), ("test", "ensemble", "test")
+    _flow(study, left, "gaussian", "Random features, gradient flow")
+    _snapshots(study, middle, "tanh", "Tanh networks")
+    study.frame(right, "Tanh networks, last step")
+    for label, series, term in (
+        ("vanilla", "tanh", "test_error"),
+        ("ensembled", "tanh", "ensemble_error"),
+        ("regularised", "tanh regularised", "test_error"),
     ):
-        rows = sweep.rows(sweep.recipe.steps[-1], series, "networks")
-        sweep.points(right, rows, f"{term}_error", color=colour, label=label, linestyle=":")
-    _peaks(right, rows.parameters.max() / sweep.unit)
+        rows = study.rows(study.recipe.steps[-1], series, "networks")
+        study.points(right, rows, term, REMEDIES[label], label)
+    _peaks(right, rows.parameters.max() / study.unit)
     right.set(yscale="linear", ylim=middle.get_ylim())
     return figure
 
 
-def mnist(sweep: Sweep) -> Figure:
+def mnist(study: Study[SampleSweep]) -> Figure:
     """On real inputs the peaks merge into one, which moves during training."""
     figure, (left, middle, right) = style.panels(1, 3)
-    _flow(sweep, left, "mnist", "Random features, MNIST inputs")
-    _snapshots(sweep, middle, "relu", "ReLU networks, Gaussian inputs")
-    _snapshots(sweep, right, "mnist", "ReLU networks, MNIST inputs")
+    _flow(study, left, "mnist", "Random features, MNIST inputs")
+    _snapshots(study, middle, "relu", "ReLU networks, Gaussian inputs")
+    _snapshots(study, right, "mnist", "ReLU networks, MNIST inputs")
     return figure
 
 
 def save_figures(run: Run) -> list[Path]:
     """Write each view that the run has the tables for, as PNG and PDF, into its folder."""
-    sweep = Sweep(run)
+    study = Study(run, SampleSweep(**run.recipe))
     limits = r"Teacher variance 1, $\lambda$ = {ridge:g}."
     features = "Features: {activation}, P/D = {psi1:g}, noise variance {noise:g}. " + limits
     points = " Points: simulated at D = {dimension}, ± one standard error."
@@ -147,47 +151,51 @@ def save_figures(run: Run) -> list[Path]:
         captions[dynamics] = flow
         if (run.tables["networks"].series == "mnist").any():
             captions[mnist] = flow
-    figures = ((v(sweep), v.__name__, text.format(**run.recipe)) for v, text in captions.items())
-    return [path for figure in figures for path in sweep.save(*figure)]
+    paths = []
+    for view, caption in captions.items():
+        paths += study.save(view(study), view.__name__, caption.format(**run.recipe))
+    return paths
 
 
-def _blend(r: float, t: np.ndarray) -> np.ndarray:
+def _blend(r: float, t: Array) -> Array:
     """An activation of variance 1 and linearity r."""
     return np.sqrt(r) * t + np.sqrt((1 - r) / coefficients("abs").eta) * abs(t)
-
-
-def _shades(count: int) -> Any:
-    return matplotlib.colormaps["viridis"](np.linspace(0.85, 0, count))
 
 
 def _peaks(ax: Axes, psi1: float) -> None:
     """Mark N = D and N = P."""
     for x, label in (1, "N = D"), (psi1, "N = P"):
         ax.axvline(x, color="0.6", linewidth=0.6, zorder=0)
-        ax.text(1.06 * x, 0.015, label, transform=ax.get_xaxis_transform(), **GREY)
+        ax.text(
+            1.06 * x, 0.015, label, transform=ax.get_xaxis_transform(), fontsize=7, color="0.35"
+        )
 
 
-def _phase(ax: Axes, activation: str, curve: dict[str, Any], title: str) -> Any:
+def _phase(ax: Axes, activation: str, curve: dict[str, ArrayLike], title: str) -> QuadMesh:
+    """Colour a panel by the limiting test error over N/D and P/D."""
     error = limit(activation, **curve | {"psi1": RATIOS[:, None], "psi2": RATIOS}).test_error
     ax.set(xscale="log", yscale="log", xlabel="samples, N/D", ylabel="features, P/D", title=title)
     scale = LogNorm(0.03, 30)
     return ax.pcolormesh(RATIOS, RATIOS, error, norm=scale, cmap="magma", rasterized=True)
 
 
-def _flow(sweep: Sweep, ax: Axes, series: str, title: str) -> None:
-    sweep.frame(ax, title)
-    times = {name: curve["time"] for name, curve in sweep.curves.items() if "time" in curve}
-    for (name, time), colour in zip(times.items(), _shades(len(times))):
-        rows, label = sweep.rows(name, series), f"time {time:,.0f}"
-        sweep.points(ax, rows, "test_error", color=colour, label=label, linestyle=":")
-    _peaks(ax, sweep.recipe.psi1)
+def _flow(study: Study[SampleSweep], ax: Axes, series: str, title: str) -> None:
+    """The random features' test error at each time of gradient flow."""
+    study.frame(ax, title)
+    times = {name: curve["time"] for name, curve in study.curves.items() if "time" in curve}
+    for (name, time), colour in zip(times.items(), style.shades(len(times))):
+        rows, label = study.rows(name, series), f"time {time:,.0f}"
+        study.points(ax, rows, "test_error", colour, label)
+    _peaks(ax, study.recipe.psi1)
 
 
-def _snapshots(sweep: Sweep, ax: Axes, series: str, title: str) -> None:
-    sweep.frame(ax, title)
-    for step, colour in zip(sweep.recipe.steps, _shades(len(sweep.recipe.steps))):
-        rows = sweep.rows(step, series, "networks")
-        sweep.points(ax, rows, "test_error", color=colour, label=f"step {step}", linestyle=":")
+def _snapshots(study: Study[SampleSweep], ax: Axes, series: str, title: str) -> None:
+    """The networks' test error at each recorded step."""
+    study.frame(ax, title)
+    for step, colour in zip(study.recipe.steps, style.shades(len(study.recipe.steps))):
+        rows = study.rows(step, series, "networks")
+        study.points(ax, rows, "test_error", colour, f"step {step}")
     ax.set_yscale("linear")
-    ax.set_ylim(np.multiply([-0.07, 1.25], ax.get_ylim()[1]).tolist())  # room for labels
-    _peaks(ax, rows.parameters.max() / sweep.unit)
+    top = ax.get_ylim()[1]
+    ax.set_ylim(-0.07 * top, 1.25 * top)  # room for the marks below and the legend above
+    _peaks(ax, rows.parameters.max() / study.unit)

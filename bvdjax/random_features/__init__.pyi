@@ -1,9 +1,14 @@
+from .activations import Coefficients as Coefficients
 from .activations import coefficients as coefficients
+from .networks import Snapshots as Snapshots
 from .networks import teacher_student as teacher_student
+from .simulation import Simulation as Simulation
 from .simulation import draw_readout as draw_readout
 from .simulation import simulate as simulate
+from .spectra import Eigenvalues as Eigenvalues
+from .spectra import Spectrum as Spectrum
 from .spectra import eigenvalues as eigenvalues
 from .spectra import spectrum as spectrum
-from .terms import Terms as Terms
+from .terms import Errors as Errors
 from .theory import best_ridge as best_ridge
 from .theory import limit as limit

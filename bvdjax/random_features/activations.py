@@ -5,26 +5,39 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from bvdjax import checks
+from bvdjax.types import Array
+
+Elementwise: TypeAlias = Callable[[Array], Array]
+Activation: TypeAlias = str | Elementwise
 
 # Each takes NumPy and JAX arrays alike, so that it also serves as a layer of a network.
-NAMED: dict[str, Callable[[Any], Any]] = {
+NAMED: dict[str, Elementwise] = {
     "linear": lambda t: t,
     "tanh": lambda t: t.__array_namespace__().tanh(t),
     "relu": lambda t: t * (t > 0),
-    "abs": abs,
+    "abs": lambda t: abs(t),
 }
-
-Activation = str | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Coefficients:
-    """An activation as `sigma(t) = mean +- sqrt(zeta) t + a rest of variance nu`, t ~ N(0, 1)."""
+    """An activation `sigma(t)`, for t ~ N(0, 1), as a constant, a linear part and a remainder.
+
+    Attributes:
+        mean: The constant, `E sigma(t)`.
+        zeta: The variance of the linear part, `(E t sigma(t))^2`.
+        nu: The variance of the remainder.
+
+    Example:
+        >>> from bvdjax import random_features as rf
+        >>> rf.Coefficients(mean=0.0, zeta=3.0, nu=1.0).linearity
+        0.75
+    """
 
     mean: float
     zeta: float
@@ -41,7 +54,7 @@ class Coefficients:
         return self.zeta / self.eta
 
 
-def as_function(activation: Activation) -> Callable[[Any], Any]:
+def as_function(activation: Activation) -> Elementwise:
     """The function that `activation` names, or is."""
     if callable(activation):
         return activation
@@ -51,7 +64,8 @@ def as_function(activation: Activation) -> Callable[[Any], Any]:
 
 def activate(activation: Activation, t: np.ndarray) -> np.ndarray:
     """`sigma(t)` in float64, also where `sigma` is written in JAX."""
-    function, jax = as_function(activation), sys.modules.get("jax")
+    function = as_function(activation)
+    jax = sys.modules.get("jax")  # whoever wrote an activation in JAX has imported it
     with jax.enable_x64(True) if jax else contextlib.nullcontext():
         values = np.asarray(function(t), dtype=np.float64)
     if values.shape != t.shape:
@@ -68,8 +82,12 @@ def coefficients(activation: Activation) -> Coefficients:
     Args:
         activation: "linear", "tanh", "relu", "abs", or an elementwise NumPy or JAX function.
 
+    Returns:
+        The coefficients, which are all that the limit depends on.
+
     Example:
-        >>> round(coefficients("relu").zeta, 12)
+        >>> from bvdjax import random_features as rf
+        >>> round(rf.coefficients("relu").zeta, 12)
         0.25
     """
     t, weights = _quadrature()
@@ -77,9 +95,10 @@ def coefficients(activation: Activation) -> Coefficients:
     if not np.isfinite(values).all():
         raise ValueError("The activation is not finite on [-12, 12]. Define it for every input.")
     mean, slope = weights @ values, weights @ (t * values)
-    parts = slope**2, weights @ (values - mean - slope * t) ** 2
+    remainder = values - mean - slope * t
     # The formulas branch on an exactly linear or exactly even activation, so drop rounding error.
-    zeta, nu = (float(part) if part > 1e-22 * (weights @ values**2) else 0.0 for part in parts)
+    rounding = 1e-22 * (weights @ values**2)
+    zeta, nu = (float(v) if v > rounding else 0.0 for v in (slope**2, weights @ remainder**2))
     if zeta + nu == 0:
         raise ValueError("The activation is constant. Choose one that depends on its input.")
     return Coefficients(float(mean), zeta, nu)
@@ -87,7 +106,11 @@ def coefficients(activation: Activation) -> Coefficients:
 
 @functools.cache
 def _quadrature() -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights for N(0, 1), in short panels: a kink at a multiple of 1/512 is exact."""
+    """Nodes and weights that integrate over N(0, 1).
+
+    [-12, 12] is cut into pieces of length 1/512, each with a Gauss-Legendre rule of its own, so
+    that a kink in the activation spoils at most one short piece.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(4)
     t = (np.arange(-12 * 512, 12 * 512)[:, None] + (nodes + 1) / 2) / 512
     weights = weights * np.exp(-(t**2) / 2)

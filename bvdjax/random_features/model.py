@@ -1,7 +1,6 @@
 """The model at finite size: drawing inputs and features, and fitting the second layer."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +9,7 @@ from bvdjax import checks
 from bvdjax.random_features.activations import Activation, activate, coefficients
 
 
-class Inputs:
+class InputSource:
     """Where inputs come from: N(0, I) in `inputs` dimensions, or the rows of an array.
 
     Rows are flattened, each coordinate is standardised, and each row is scaled to norm sqrt(D).
@@ -26,12 +25,14 @@ class Inputs:
         if rows.ndim < 2 or rows.size == 0:
             raise ValueError(f"inputs has shape {rows.shape}. Pass (rows, ...), or a dimension.")
         rows = rows.reshape(len(rows), -1).astype(np.float64)
-        rows -= rows[0].copy()  # makes a constant coordinate exactly zero
-        rows = _unit(rows - rows.mean(axis=0), axis=0)
-        self.rows, self.dimension = _unit(rows, axis=1), rows.shape[1]
+        # Subtracting the mean alone would leave rounding error in a constant coordinate, which
+        # standardising would then blow up.
+        rows -= rows[0].copy()
+        rows = _normalised(rows - rows.mean(axis=0), axis=0)
+        self.rows, self.dimension = _normalised(rows, axis=1), rows.shape[1]
 
-    def count(self, what: str, ratio: Any) -> Any:
-        """The whole number nearest to `ratio` times the dimension."""
+    def count(self, what: str, ratio: float | np.ndarray) -> np.ndarray:
+        """The whole numbers nearest to `ratio` times the dimension. Errors call it `what`."""
         count = np.rint(ratio * self.dimension).astype(int)
         if (count < 1).any():
             raise ValueError(
@@ -62,7 +63,7 @@ class Inputs:
         return beta / np.linalg.norm(beta)
 
 
-def _unit(array: np.ndarray, axis: int) -> np.ndarray:
+def _normalised(array: np.ndarray, axis: int) -> np.ndarray:
     """`array` scaled to a mean square of 1 along `axis`, where it is not all zero."""
     size = np.sqrt(np.mean(array**2, axis=axis, keepdims=True))
     return array / np.where(size > 0, size, 1)
@@ -102,15 +103,19 @@ def fit(z: np.ndarray, labels: np.ndarray, penalty: np.ndarray, time: np.ndarray
         The weights, `[setting, P, column]`.
     """
     wide = len(z) < z.shape[1]
-    gram, right = (z @ z.T, labels) if wide else (z.T @ z, z.T @ labels)
-    gram, right = gram / len(z), right / len(z)
+    gram = (z @ z.T if wide else z.T @ z) / len(z)
+    right_side = (labels if wide else z.T @ labels) / len(z)
     rounding = np.finfo(float).eps * np.trace(gram)
-    if len(time) == 1 and time[0] == np.inf and 1e6 * rounding < penalty[0] < np.inf:
-        solution = np.linalg.solve(gram + penalty[0] * np.eye(len(gram)), right)[None]
-    else:  # several times slower than the solve
+    one_ridge_fit = len(time) == 1 and time[0] == np.inf
+    if one_ridge_fit and 1e6 * rounding < penalty[0] < np.inf:
+        # Well conditioned, and several times faster than the eigendecomposition.
+        solution = np.linalg.solve(gram + penalty[0] * np.eye(len(gram)), right_side)[None]
+    else:
         values, vectors = np.linalg.eigh(gram)
-        kept = values > 8 * rounding
-        rate, vectors = values[kept] + penalty[:, None], vectors[:, kept]
+        nonzero = values > 8 * rounding
+        values, vectors = values[nonzero], vectors[:, nonzero]
+        # Along each eigenvector the flow nears its end exponentially, at this rate.
+        rate = values + penalty[:, None]
         gain = -np.expm1(-time[:, None] * rate) / rate
-        solution = vectors @ (gain[:, :, None] * (vectors.T @ right))
+        solution = vectors @ (gain[:, :, None] * (vectors.T @ right_side))
     return z.T @ solution if wide else solution

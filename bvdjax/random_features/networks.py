@@ -2,19 +2,26 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
 from bvdjax import checks
 from bvdjax.models.adapters import from_function
-from bvdjax.random_features.activations import Activation, as_function
-from bvdjax.random_features.model import Inputs
+from bvdjax.random_features.activations import Activation, Elementwise, activate, as_function
+from bvdjax.random_features.model import InputSource
 from bvdjax.trials.train import train
+from bvdjax.types import Array
+
+# Each layer's kernel and bias.
+Layers: TypeAlias = list[tuple[Array, Array]]
+
+TEACHER_WIDTHS = 100, 100
 
 
 class Snapshots(NamedTuple):
@@ -32,32 +39,23 @@ class Snapshots(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Network:
-    """A perceptron as plain functions. Its `sizes` run from the inputs to one output."""
+class Perceptron:
+    """A student, as plain functions. Its `sizes` run from the inputs to one output."""
 
     sizes: tuple[int, ...]
-    activation: Callable[[Any], Any]
+    activation: Elementwise
 
-    def start(self, uniform: Callable[[int], Any]) -> list[tuple[Any, Any]]:
-        """Kernels and biases within +-1/sqrt(fan_in), given a source of numbers within +-1."""
-        shapes = [(fan_in + 1, width) for fan_in, width in itertools.pairwise(self.sizes)]
-        ends = np.cumsum([rows * columns for rows, columns in shapes]).tolist()
-        numbers = uniform(ends[-1])  # one draw, since compiling each takes longer than training
-        layers = [numbers[a:b].reshape(shape) for a, b, shape in zip([0, *ends], ends, shapes)]
-        layers = [layer / (len(layer) - 1) ** 0.5 for layer in layers]
-        return [(layer[:-1], layer[-1]) for layer in layers]
+    def init(self, key: jax.Array, x: Array) -> Layers:
+        count = _weight_count(self.sizes)
+        return _as_layers(jax.random.uniform(key, (count,), x.dtype, -1, 1), self.sizes)
 
-    def init(self, key: jax.Array, x: Any) -> list[tuple[Any, Any]]:
-        return self.start(lambda count: jax.random.uniform(key, (count,), x.dtype, -1, 1))
-
-    def readout(self, layers: list[tuple[Any, Any]], x: Any) -> tuple[Any, ...]:
+    def readout(self, layers: Layers, x: Array) -> tuple[Array, Array, Array]:
         for kernel, bias in layers[:-1]:
-            x = self.activation(x @ kernel + bias)
+            x = self.activation(_dense(x, kernel, bias))
         return x, *layers[-1]
 
-    def apply(self, layers: list[tuple[Any, Any]], x: Any) -> Any:
-        hidden, kernel, bias = self.readout(layers, x)
-        return hidden @ kernel + bias
+    def apply(self, layers: Layers, x: Array) -> Array:
+        return _dense(*self.readout(layers, x))
 
 
 def teacher_student(
@@ -78,7 +76,8 @@ def teacher_student(
     """Train students on the noisy labels of a fixed random network, by full-batch descent.
 
     The teacher has two hidden layers of 100 units and is not normalised, so its output is small
-    beside the default noise. Training uses a learning rate of 0.01 and a momentum of 0.9.
+    beside the default noise. Training uses a learning rate of 0.01 and a momentum of 0.9, in
+    full float32 on every device.
 
     Args:
         activation: Of teacher and students alike: a name, or a JAX function.
@@ -94,8 +93,17 @@ def teacher_student(
             Without noise there is one.
         examples: Test inputs, none of them trained on.
         seed: Fixes every draw. The teacher is the same whatever the samples and the students.
+
+    Returns:
+        The students' test errors and their ensemble's, `[repeat, step]`.
+
+    Example:
+        >>> from bvdjax import random_features as rf
+        >>> snapshots = rf.teacher_student(samples=20, width=3, inputs=5, steps=(2, 4, 8))
+        >>> snapshots.test_error.shape, snapshots.parameters
+        ((2, 3), 18)
     """
-    function, source = as_function(activation), Inputs(inputs)
+    function, source = as_function(activation), InputSource(inputs)
     counts = {"samples": samples, "width": width, "depth": depth, "examples": examples}
     for name, count in counts.items():
         checks.whole(name, count)
@@ -107,17 +115,14 @@ def teacher_student(
         raise ValueError(f"steps is {steps}. Give at least one, in rising order.")
     decay = optax.add_decayed_weights(checks.between("weight_decay", weight_decay, 0))
 
-    rng = np.random.default_rng(checks.whole("seed", seed, 0))
-    teacher = Network((source.dimension, 100, 100, 1), function)
-    layers = teacher.start(lambda count: rng.uniform(-1, 1, count))
-    rng = np.random.default_rng([seed, samples])
-    sets, test = source.draw(rng, 1, samples, examples)
-    x = np.concatenate([sets[0], test])
+    rng = np.random.default_rng([checks.whole("seed", seed, 0), samples])
+    (x_train,), x_test = source.draw(rng, 1, samples, examples)
+    x = np.concatenate([x_train, x_test])
     if source.rows is None:
         x /= np.sqrt(np.mean(x**2, axis=1, keepdims=True))
-    x, truth = x.astype(np.float32), np.asarray(teacher.apply(layers, x))
+    x, truth = x.astype(np.float32), _teacher_outputs(activation, x, seed)
 
-    student = Network((source.dimension, *[width] * depth, 1), function)
+    student = Perceptron((source.dimension, *[width] * depth, 1), function)
     model = from_function(student.apply, student.readout, student.init)
     trials = train(
         dataclasses.replace(model, rowwise=True),  # lets the trials share one input matrix
@@ -129,6 +134,7 @@ def teacher_student(
         optimizer=optax.chain(decay, optax.sgd(0.01, momentum=0.9)),
         epochs=steps[-1],
         batch_size=samples,
+        sampling="subsample",
         subsample=1.0,
         keep="last",
         record=tuple(steps),
@@ -136,9 +142,43 @@ def teacher_student(
         progress=False,
     )
     errors = np.stack([trials.predict(x[samples:], step) - truth[samples:] for step in steps])
+    # From [step, trial, example, 1] to [repeat, step, member, example].
     errors = errors.reshape(len(steps), -1, members, examples).swapaxes(0, 1)
     return Snapshots(
         test_error=np.mean(errors**2, axis=(2, 3)),
         ensemble_error=np.mean(errors.mean(axis=2) ** 2, axis=2),
         parameters=width * (source.dimension + (depth - 1) * width + 1),
     )
+
+
+def _teacher_outputs(activation: Activation, x: np.ndarray, seed: int) -> np.ndarray:
+    """The noiseless labels, `[example, 1]`, computed on the host in float64."""
+    sizes = x.shape[1], *TEACHER_WIDTHS, 1
+    numbers = np.random.default_rng(seed).uniform(-1, 1, _weight_count(sizes))
+    *hidden_layers, (last_kernel, last_bias) = _as_layers(numbers, sizes)
+    for kernel, bias in hidden_layers:
+        x = activate(activation, np.asarray(x @ kernel + bias))
+    return np.asarray(x @ last_kernel + last_bias)
+
+
+def _weight_count(sizes: Sequence[int]) -> int:
+    return sum((fan_in + 1) * width for fan_in, width in itertools.pairwise(sizes))
+
+
+def _as_layers(numbers: Array, sizes: Sequence[int]) -> Layers:
+    """Cut numbers within +-1 into kernels and biases within +-1/sqrt(fan_in).
+
+    They come as one vector because compiling a draw for each layer takes longer than training.
+    """
+    layers = []
+    for fan_in, width in itertools.pairwise(sizes):
+        count = (fan_in + 1) * width
+        rows = numbers[:count].reshape(fan_in + 1, width) / fan_in**0.5
+        layers.append((rows[:-1], rows[-1]))
+        numbers = numbers[count:]
+    return layers
+
+
+def _dense(x: Array, kernel: Array, bias: Array) -> Array:
+    # By default a GPU would multiply in TF32, and a TPU in bfloat16.
+    return jnp.matmul(x, kernel, precision="highest") + bias

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bvdjax import checks
 from bvdjax.random_features.activations import NAMED
@@ -12,7 +13,7 @@ from bvdjax.random_features.theory import best_ridge
 from bvdjax.training.settings import setting
 
 # A curve's name, and the arguments that give it in `limit` and in `simulate`.
-Curves = dict[str, dict[str, Any]]
+Curves: TypeAlias = dict[str, dict[str, ArrayLike]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,17 +30,18 @@ class WidthSweep:
     seed: int = setting(0, "Decides every random draw.")
 
     def __post_init__(self) -> None:
-        _check(self, "psi2")
+        _check_shared_settings(self, "psi2")
 
     @property
     def sizes(self) -> list[int]:
         """The simulated values of P."""
         return _spaced(self.psi2 * self.dimension, -1, 1, self.points)
 
-    def curves(self, psi1: Any) -> Curves:
-        base = {"psi1": psi1, "psi2": self.psi2, "noise": self.noise, "members": 1}
-        tuned = base | {"ridge": best_ridge(self.activation, **base)}
-        base["ridge"] = self.ridge
+    def curves(self, psi1: float | np.ndarray) -> Curves:
+        """The settings of each curve at these values of P/D."""
+        base: dict[str, ArrayLike] = {"psi1": psi1, "psi2": self.psi2, "noise": self.noise}
+        base |= {"members": 1, "ridge": self.ridge}
+        tuned = base | {"ridge": best_ridge(self.activation, psi1, self.psi2, noise=self.noise)}
         ensembles = {
             f"K = {members}": base | {"members": members} for members in (1, 2, 10, np.inf)
         }
@@ -67,7 +69,7 @@ class SampleSweep:
     seed: int = setting(0, "Decides every random draw.")
 
     def __post_init__(self) -> None:
-        _check(self, "psi1")
+        _check_shared_settings(self, "psi1")
         checks.whole("width", self.width)
         checks.whole("depth", self.depth)
         checks.whole("network_points", self.network_points, 0)
@@ -86,11 +88,13 @@ class SampleSweep:
 
     @property
     def network_sizes(self) -> list[int]:
+        """The values of N at which networks are trained."""
         return _spaced(self.dimension, -2 / 3, 5 / 3, self.network_points)
 
-    def curves(self, psi2: Any) -> Curves:
-        base = {"psi1": self.psi1, "psi2": psi2, "ridge": self.ridge, "noise": self.noise}
-        base["members"] = 1
+    def curves(self, psi2: float | np.ndarray) -> Curves:
+        """The settings of each curve at these values of N/D."""
+        base: dict[str, ArrayLike] = {"psi1": self.psi1, "psi2": psi2, "noise": self.noise}
+        base |= {"members": 1, "ridge": self.ridge}
         return {
             "vanilla": base,
             "ensembled": base | {"members": 10},
@@ -101,7 +105,7 @@ class SampleSweep:
         }
 
 
-def _check(recipe: WidthSweep | SampleSweep, ratio: str) -> None:
+def _check_shared_settings(recipe: WidthSweep | SampleSweep, ratio: str) -> None:
     checks.one_of("activation", recipe.activation, NAMED)
     for name in "dimension", "points", "repeats":
         checks.whole(name, getattr(recipe, name), 2)

@@ -1,7 +1,7 @@
 """The eigenvalues of the features' covariance `Z^T Z / N`, whose smallest ones make the peaks."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -9,12 +9,21 @@ from numpy.typing import ArrayLike
 
 from bvdjax import checks
 from bvdjax.random_features.activations import Activation, Coefficients, coefficients
-from bvdjax.random_features.model import Features, Inputs
+from bvdjax.random_features.model import Features, InputSource
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The limiting law of the P eigenvalues: `theory`'s fixed point at a negative ridge."""
+    """The limiting law of the P eigenvalues, which `spectrum` returns.
+
+    It comes from the equation in `theory.py`, with the ridge set to minus an eigenvalue over psi1:
+    the density is positive where that equation's root u is complex.
+
+    Attributes:
+        sigma: The activation's coefficients.
+        psi1: Features per input dimension, P/D.
+        psi2: Samples per input dimension, N/D.
+    """
 
     sigma: Coefficients
     psi1: float
@@ -23,18 +32,22 @@ class Spectrum:
     @property
     def atom(self) -> float:
         """The share of eigenvalues that are zero. The density holds the rest."""
-        return 1 - min(self.psi1, self.psi2, np.inf if self.sigma.nu else 1) / self.psi1
+        rank = min(self.psi1, self.psi2, np.inf if self.sigma.nu else 1)  # over D
+        return 1 - rank / self.psi1
 
     @property
     def bands(self) -> np.ndarray:
         """The lower and upper edges of the density's support, `[band, 2]`, in rising order."""
         u, q, _, p, n = self._polynomials()
         g = self.sigma.linearity * u + (1 - self.sigma.linearity) * u * q**2
+        # As a function of real u, the eigenvalue is stationary at each edge.
         roots = (p * n * q + g * (p + n)).roots().astype(complex)
         real = roots[abs(roots.imag) <= 1e-9 * abs(roots)].real
         edges = np.sort(-p(real) * n(real) / (self.psi2 * real * q(real) ** 2))
         edges = self.sigma.eta * edges[edges > 1e-12]
-        return np.concatenate([[0.0] * (len(edges) % 2), edges]).reshape(-1, 2)
+        if len(edges) % 2:  # the lowest band starts at zero
+            edges = np.concatenate([[0.0], edges])
+        return edges.reshape(-1, 2)
 
     @property
     def gap(self) -> float:
@@ -52,26 +65,37 @@ class Spectrum:
         mass = np.cumsum(self.density((x[1:] + x[:-1]) / 2) * -np.diff(x))
         return float(np.interp(1 / self.psi1, mass, x[1:]))
 
-    def density(self, x: ArrayLike) -> Any:
-        """The density at eigenvalues `x`, of any shape. It integrates to `1 - atom`."""
+    def density(self, x: ArrayLike) -> np.ndarray:
+        """The density of the eigenvalues that are not zero. It integrates to `1 - atom`.
+
+        Args:
+            x: Eigenvalues, of any shape.
+
+        Returns:
+            The density at each, in the same shape.
+
+        Example:
+            >>> from bvdjax import random_features as rf
+            >>> rf.spectrum("tanh", psi1=10, psi2=5).density([0.5, 3.0]) > 0
+            array([False,  True])
+        """
         x = checks.as_numpy("x", x)
         checks.finite("x", x)
         u, q, d, p, n = self._polynomials()
-        constant, slope = p * n, self.psi2 / self.sigma.eta * u * q**2
-        degree, above = max(constant.degree(), slope.degree()), x[x > 0][:, None]
-        fixed, varying = (np.pad(a.coef, (0, degree - a.degree())) for a in (constant, slope))
-        powers = fixed + above * varying
-        # Each x has its own polynomial in u, whose roots are a companion matrix's eigenvalues.
-        companion = np.tile(np.eye(degree, k=-1), (len(above), 1, 1))
-        companion[:, :, -1] = -powers[:, :-1] / powers[:, -1:]
-        roots = np.linalg.eigvals(companion)
-        roots = np.where(roots.imag > 1e-9 * abs(roots), roots, 0)  # leaves one at most
+        positive = x[x > 0]
+        roots = _roots(p * n, self.psi2 / self.sigma.eta * u * q**2, positive)
+        # At most one root lies above the real line, and only that one counts.
+        roots = np.where(roots.imag > 1e-9 * abs(roots), roots, 0)
         density = np.zeros(x.shape)
-        density[x > 0] = np.sum((d(roots) / q(roots)).imag / (np.pi * self.psi1 * above), axis=1)
+        density[x > 0] = (d(roots) / q(roots)).imag.sum(axis=1) / (np.pi * self.psi1 * positive)
         return density[()]
 
     def _polynomials(self) -> tuple[Polynomial, ...]:
-        """u, q = 1 + zeta u, and q times each of d, p and n, for the activation at eta = 1."""
+        """The quantities of `theory.py` as polynomials in u, for the activation scaled to eta = 1.
+
+        Returns:
+            u, q = 1 + zeta u, and d, p and n, each multiplied by q to clear its denominator.
+        """
         u, r = Polynomial([0, 1]), self.sigma.linearity
         q = 1 + r * u
         d = r * u + (1 - r) * u * q
@@ -79,17 +103,31 @@ class Spectrum:
 
 
 class Eigenvalues(NamedTuple):
-    """The non-zero eigenvalues of one draw, falling: the D largest, and the others."""
+    """The eigenvalues of one draw that are not zero, in falling order.
+
+    Attributes:
+        linear: The D largest.
+        nonlinear: The others.
+    """
 
     linear: np.ndarray
     nonlinear: np.ndarray
 
 
 def spectrum(activation: Activation = "relu", psi1: float = 2.0, psi2: float = 1.0) -> Spectrum:
-    """The limiting spectrum at one setting of `limit`'s first three arguments.
+    """The spectrum of `Z.T @ Z / N` in the high-dimensional limit.
+
+    Args:
+        activation: A name or a function; see `coefficients`.
+        psi1: Features per input dimension, P/D.
+        psi2: Samples per input dimension, N/D.
+
+    Returns:
+        The law, with its `bands`, `gap`, `linear_gap`, `atom` and `density`.
 
     Example:
-        >>> spectrum("linear", psi1=10, psi2=1).gap
+        >>> from bvdjax import random_features as rf
+        >>> rf.spectrum("linear", psi1=10, psi2=1).gap
         0.0
     """
     return Spectrum(coefficients(activation), *_ratios(psi1, psi2))
@@ -104,15 +142,44 @@ def eigenvalues(
     surrogate: bool = False,
     seed: int = 0,
 ) -> Eigenvalues:
-    """The spectrum of one draw at finite size. The arguments are those of `simulate`."""
-    source, features = Inputs(inputs), Features(activation, surrogate)
-    width, samples = map(source.count, ("psi1", "psi2"), _ratios(psi1, psi2))
+    """The spectrum of `Z.T @ Z / N` for one draw at finite size.
+
+    Args:
+        activation: A name or a function; see `coefficients`.
+        psi1: Features per input dimension, P/D.
+        psi2: Samples per input dimension, N/D.
+        inputs: The dimension D of Gaussian inputs, or real inputs `[row, ...]`.
+        surrogate: Replace the nonlinear part of the features by Gaussian noise of its variance.
+        seed: Fixes the draw.
+
+    Returns:
+        The eigenvalues that are not zero, as the D largest and the others.
+
+    Example:
+        >>> from bvdjax import random_features as rf
+        >>> linear, nonlinear = rf.eigenvalues("tanh", psi1=5, psi2=3, inputs=10)
+        >>> len(linear), len(nonlinear)
+        (10, 20)
+    """
+    source, features = InputSource(inputs), Features(activation, surrogate)
+    psi1, psi2 = _ratios(psi1, psi2)
+    width, samples = int(source.count("psi1", psi1)), int(source.count("psi2", psi2))
     rng = np.random.default_rng(checks.whole("seed", seed, 0))
-    x, _ = source.draw(rng, 1, samples, 0)
-    z = features(rng, rng.standard_normal((source.dimension, width)), x[0])
+    (x,), _ = source.draw(rng, sets=1, samples=samples, examples=0)
+    z = features(rng, rng.standard_normal((source.dimension, width)), x)
     values = np.linalg.eigvalsh(z @ z.T if samples < width else z.T @ z)[::-1] / samples
     values = values[values > 8 * np.finfo(float).eps * values.sum()]
     return Eigenvalues(values[: source.dimension], values[source.dimension :])
+
+
+def _roots(constant: Polynomial, slope: Polynomial, x: np.ndarray) -> np.ndarray:
+    """The roots of `constant + x slope`, `[x, root]`, as eigenvalues of companion matrices."""
+    degree = max(constant.degree(), slope.degree())
+    fixed, varying = (np.pad(a.coef, (0, degree - a.degree())) for a in (constant, slope))
+    factors = fixed + x[:, None] * varying
+    companion = np.tile(np.eye(degree, k=-1), (len(x), 1, 1))
+    companion[:, :, -1] = -factors[:, :-1] / factors[:, -1:]
+    return np.linalg.eigvals(companion)
 
 
 def _ratios(psi1: float, psi2: float) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from bvdjax.random_features.networks import teacher_student
 from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.random_features.simulation import draw_readout, simulate
 from bvdjax.random_features.spectra import eigenvalues
-from bvdjax.random_features.terms import Terms
+from bvdjax.random_features.terms import Errors
 from bvdjax.sweeps.folder import RunFolder, differences
 from bvdjax.sweeps.formats import Head
 from bvdjax.sweeps.points import Point, point_at
@@ -117,7 +117,7 @@ def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: i
         repeats=recipe.repeats,
         seed=recipe.seed,
     )
-    means, errors = map(Terms.by_name, found)
+    means, errors = map(Errors.by_name, found)
     return [
         {"curve": curve, **_columns({name: (means[name][i], errors[name][i]) for name in means})}
         for i, curve in enumerate(curves)

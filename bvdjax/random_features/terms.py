@@ -1,13 +1,14 @@
 """The terms of the test error, put together the same way for the limit and for a simulation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bvdjax import checks
 
 
-class Terms(NamedTuple):
+class Errors(NamedTuple):
     """Errors of an average of students. Each has the broadcast shape of the arguments.
 
     `test_error = bias + var_sampling + var_init + var_noise = bias + sum(variances.values())`.
@@ -22,69 +23,96 @@ class Terms(NamedTuple):
         var_noise: Variance over label noise.
         variances: The symmetric split, keyed "init", "sampling", "noise", "init*sampling",
             "init*noise", "sampling*noise" and "init*sampling*noise".
+
+    Example:
+        >>> from bvdjax import random_features as rf
+        >>> errors = rf.limit("relu", psi1=[0.5, 2, 8])
+        >>> errors.bias.shape, errors.by_name()["init*sampling"].shape
+        ((3,), (3,))
     """
 
-    test_error: Any
-    train_error: Any
-    objective: Any
-    bias: Any
-    var_sampling: Any
-    var_init: Any
-    var_noise: Any
-    variances: dict[str, Any]
+    test_error: np.ndarray
+    train_error: np.ndarray
+    objective: np.ndarray
+    bias: np.ndarray
+    var_sampling: np.ndarray
+    var_init: np.ndarray
+    var_noise: np.ndarray
+    variances: dict[str, np.ndarray]
 
-    def by_name(self) -> dict[str, Any]:
+    def by_name(self) -> dict[str, np.ndarray]:
         """All of the above in one flat dict, as a table's columns."""
-        return dict(zip(self._fields, self[:-1])) | self.variances
+        fields = self._asdict()
+        del fields["variances"]
+        return fields | self.variances
 
 
 class Response(NamedTuple):
     """One student's errors when its labels are a unit teacher alone, or unit noise alone.
 
     A fit is linear in its labels, so these two responses give every signal and noise level.
+
+    Attributes:
+        mean: Test error of the prediction averaged over features and training inputs.
+        init: Variance over features, of the prediction averaged over training inputs.
+        sampling: Variance over training inputs, of the prediction averaged over features.
+        interaction: The rest of the variance.
+        train_shared: Training error of the prediction averaged over features.
+        train_init: What one draw of the features adds to that.
+        objective: Training error plus the penalty.
     """
 
-    mean: Any  # test error of the prediction averaged over features and inputs
-    init: Any
-    sampling: Any
-    interaction: Any
-    train_shared: Any  # training error of the prediction averaged over features
-    train_init: Any  # what one draw of features adds to that
-    objective: Any
+    mean: np.ndarray
+    init: np.ndarray
+    sampling: np.ndarray
+    interaction: np.ndarray
+    train_shared: np.ndarray
+    train_init: np.ndarray
+    objective: np.ndarray
 
 
-def combine(teacher: Response, jitter: Response, signal: Any, noise: Any, members: Any) -> Terms:
-    """Scale both responses, and divide whatever involves the features by `members`."""
+def combine(
+    to_teacher: Response,
+    to_noise: Response,
+    signal: np.ndarray,
+    noise: np.ndarray,
+    members: np.ndarray,
+) -> Errors:
+    """The errors of an average of `members` students, at these variances of teacher and noise."""
     signal, noise, members = np.broadcast_arrays(signal, noise, members)
-
-    def scaled(response: Response, level: np.ndarray) -> Response:
-        own = level / members
-        weights = Response(level, own, level, own, level, own, level)
-        # An infinite term of weight zero is absent, not NaN.
-        return Response(*(w * np.where(w > 0, value, 0) for w, value in zip(weights, response)))
-
-    f, e = scaled(teacher, signal), scaled(jitter, noise)
-    var_init, var_noise = f.init + f.interaction, e.mean + e.init + e.sampling + e.interaction
-    return Terms(
-        test_error=f.mean + f.sampling + var_init + var_noise,
-        train_error=f.train_shared + f.train_init + e.train_shared + e.train_init,
-        objective=f.objective + e.objective,
-        bias=f.mean,
-        var_sampling=f.sampling,
+    taught, noisy = _scaled(to_teacher, signal, members), _scaled(to_noise, noise, members)
+    var_init = taught.init + taught.interaction
+    var_noise = noisy.mean + noisy.init + noisy.sampling + noisy.interaction
+    return Errors(
+        test_error=taught.mean + taught.sampling + var_init + var_noise,
+        train_error=taught.train_shared + taught.train_init + noisy.train_shared + noisy.train_init,
+        objective=taught.objective + noisy.objective,
+        bias=taught.mean,
+        var_sampling=taught.sampling,
         var_init=var_init,
         var_noise=var_noise,
         variances={
-            "init": f.init,
-            "sampling": f.sampling,
-            "noise": e.mean,
-            "init*sampling": f.interaction,
-            "init*noise": e.init,
-            "sampling*noise": e.sampling,
-            "init*sampling*noise": e.interaction,
+            "init": taught.init,
+            "sampling": taught.sampling,
+            "noise": noisy.mean,
+            "init*sampling": taught.interaction,
+            "init*noise": noisy.init,
+            "sampling*noise": noisy.sampling,
+            "init*sampling*noise": noisy.interaction,
         },
     )
 
 
+def _scaled(response: Response, variance: np.ndarray, members: np.ndarray) -> Response:
+    """The response to labels of this variance. Averaging divides what depends on the features."""
+    scaled = {}
+    for name, value in response._asdict().items():
+        weight = variance / members if name in ("init", "interaction", "train_init") else variance
+        scaled[name] = weight * np.where(weight > 0, value, 0)  # 0 times inf is 0 here, not NaN
+    return Response(**scaled)
+
+
+# What each setting must be, in words and as a test.
 _RATIO = "a finite number above 0", lambda x: (x > 0) & (x < np.inf)
 _VARIANCE = "a finite variance of at least 0", lambda x: (x >= 0) & (x < np.inf)
 _RULES = {
@@ -98,7 +126,7 @@ _RULES = {
 }
 
 
-def checked(**settings: Any) -> list[np.ndarray]:
+def as_arrays(**settings: ArrayLike) -> list[np.ndarray]:
     """The settings as float64 arrays, if each is in its range and they broadcast together."""
     arrays = {}
     for name, value in settings.items():

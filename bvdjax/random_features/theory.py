@@ -6,18 +6,18 @@ Everything follows from the one root u > 0 of `p n = psi1 psi2 ridge u`, where
     d = m + nu u                  the degrees of freedom that the fit uses, over D
     p = psi1 - d, n = psi2 - d    the features and samples left over, both positive
 
-Near a peak p and n are tiny, so nothing here gets them, or any term, by subtraction.
+d lies between 0 and a ceiling, the smaller of psi1 and psi2 (and of 1, for a linear activation).
+The solver's unknown is w, the logit of d as a share of that ceiling. Near a peak p and n are tiny,
+and w gives them, and every term, without subtracting nearly equal numbers.
 """
-
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bvdjax.random_features.activations import Activation, Coefficients, coefficients
-from bvdjax.random_features.terms import Response, Terms, checked, combine
+from bvdjax.random_features.terms import Errors, Response, as_arrays, combine
 
-# The unknown is w, the logit of d as a share of its ceiling. Its ends stand for ridge inf and 0.
+# w runs from -_END, which stands for an infinite ridge, to _END, which stands for none.
 _END = 100.0
 
 
@@ -29,7 +29,7 @@ def limit(
     signal: ArrayLike = 1.0,
     noise: ArrayLike = 0.25,
     members: ArrayLike = 1,
-) -> Terms:
+) -> Errors:
     """The errors of ridge regression on random features, in the high-dimensional limit.
 
     A student `a . sigma(Theta x / sqrt(D))` with fixed Gaussian `Theta` minimises its mean squared
@@ -46,20 +46,23 @@ def limit(
         members: How many students are averaged, each with its own `Theta` and all with the same
             data. May be `inf`.
 
+    Returns:
+        The errors and their splits, each with the broadcast shape of the arguments.
+
     Example:
         Least squares with two samples per dimension has test error `noise / (2 - 1)`:
 
-        >>> print(limit("linear", psi1=3, psi2=2, ridge=0, noise=0.5).test_error.round(9))
+        >>> from bvdjax import random_features as rf
+        >>> print(rf.limit("linear", psi1=3, psi2=2, ridge=0, noise=0.5).test_error.round(9))
         0.5
     """
     sigma = coefficients(activation)
-    psi1, psi2, ridge, *levels = checked(
+    psi1, psi2, ridge, *levels = as_arrays(
         psi1=psi1, psi2=psi2, ridge=ridge, signal=signal, noise=noise, members=members
     )
     w = np.zeros(np.broadcast_shapes(psi1.shape, psi2.shape, ridge.shape))
-    for step in _END / 2.0 ** np.arange(1, 60):
-        u, p, n = _state(sigma, psi1, psi2, w)
-        w += np.where(p * n / (psi1 * psi2 * u) > ridge, step, -step)
+    for step in _END / 2.0 ** np.arange(1, 60):  # bisection: the ridge falls as w rises
+        w += np.where(_ridge_at(sigma, psi1, psi2, w) > ridge, step, -step)
     return combine(*_responses(sigma, psi1, psi2, w), *levels)
 
 
@@ -70,76 +73,105 @@ def best_ridge(
     signal: ArrayLike = 1.0,
     noise: ArrayLike = 0.25,
     members: ArrayLike = 1,
-) -> Any:
-    """The ridge at which `limit` has its lowest test error. The arguments are those of `limit`.
+) -> np.ndarray:
+    """The ridge at which `limit` has its lowest test error.
 
-    It is 0 where no penalty helps, and `inf` where predicting zero is best.
+    Args:
+        activation: A name or a function; see `coefficients`.
+        psi1: Features per input dimension, P/D.
+        psi2: Samples per input dimension, N/D.
+        signal: The variance of the teacher's output.
+        noise: The variance of the label noise.
+        members: How many students are averaged. May be `inf`.
+
+    Returns:
+        The ridge, with the broadcast shape of the arguments. It is 0 where no penalty helps, and
+        `inf` where predicting zero is best.
+
+    Example:
+        Endless linear features are ridge regression, which wants `noise / (signal psi2)`:
+
+        >>> from bvdjax import random_features as rf
+        >>> print(rf.best_ridge("linear", psi1=1e9, psi2=4, noise=3).round(3))
+        0.75
     """
     sigma = coefficients(activation)
     psi1, psi2, *levels = np.broadcast_arrays(
-        *checked(psi1=psi1, psi2=psi2, signal=signal, noise=noise, members=members)
+        *as_arrays(psi1=psi1, psi2=psi2, signal=signal, noise=noise, members=members)
     )
 
-    def error(w: Any) -> np.ndarray:
+    def error(w: np.ndarray) -> np.ndarray:
         return combine(*_responses(sigma, psi1, psi2, w), *levels).test_error
 
     # Each w is the root for some ridge, so searching w needs no solver inside the search.
+    # One coarse scan finds the valley, and ever finer ones its floor.
     w = np.zeros(psi1.shape)
-    for reach, points in [(40.0, 41), *((2 / 2**halvings, 5) for halvings in range(25))]:
-        offsets = np.linspace(-reach, reach, points)
+    finer = [np.linspace(-2, 2, 5) / 2**halvings for halvings in range(25)]
+    for offsets in [np.linspace(-40, 40, 41), *finer]:
         w = w + offsets[np.argmin([error(w + offset) for offset in offsets], axis=0)]
+    end_is_as_good = [error(np.array(end)) <= error(w) * (1 + 1e-12) for end in (-_END, _END)]
+    return np.select(end_is_as_good, [np.inf, 0.0], _ridge_at(sigma, psi1, psi2, w))[()]
+
+
+def _ridge_at(sigma: Coefficients, psi1: np.ndarray, psi2: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """The ridge for which `w` is the root."""
     u, p, n = _state(sigma, psi1, psi2, w)
-    ties = [error(end) <= error(w) * (1 + 1e-12) for end in (-_END, _END)]
-    return np.select(ties, [np.inf, 0.0], p * n / (psi1 * psi2 * u))[()]
+    return p * n / (psi1 * psi2 * u)
 
 
-def _state(sigma: Coefficients, psi1: Any, psi2: Any, w: Any) -> tuple[Any, Any, Any]:
+def _state(
+    sigma: Coefficients, psi1: np.ndarray, psi2: np.ndarray, w: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """u, p and n at `w`."""
     zeta, nu = sigma.zeta, sigma.nu
     ceiling = np.minimum(np.minimum(psi1, psi2), np.inf if nu else 1.0)
     odds = np.exp(w)
-    spare = ceiling / (1 + odds)
-    d = spare * odds
+    headroom = ceiling / (1 + odds)  # the ceiling less d
+    d = headroom * odds
     # u is the positive root of zeta nu u^2 + b u = d, in whichever form does not cancel.
-    b = zeta * ((1 - ceiling) + spare) + nu
+    b = zeta * ((1 - ceiling) + headroom) + nu
     total = np.abs(b) + np.sqrt(b**2 + 4 * zeta * nu * d)
     u = np.where(b > 0, 2 * d / total, total / (2 * zeta * nu)) if zeta * nu else d / b
-    return u, (psi1 - ceiling) + spare, (psi2 - ceiling) + spare
+    return u, (psi1 - ceiling) + headroom, (psi2 - ceiling) + headroom
 
 
-def _responses(sigma: Coefficients, psi1: Any, psi2: Any, w: Any) -> tuple[Response, Response]:
+def _responses(
+    sigma: Coefficients, psi1: np.ndarray, psi2: np.ndarray, w: np.ndarray
+) -> tuple[Response, Response]:
     """The responses to a unit teacher and to unit noise, as sums of positive terms."""
     u, p, n = _state(sigma, psi1, psi2, w)
-    missed = 1 / (1 + sigma.zeta * u)
+    missed = 1 / (1 + sigma.zeta * u)  # 1 - m
     m = sigma.zeta * u * missed
-    g = m * missed + sigma.nu * u
-    rest = sigma.zeta * sigma.nu * u**2
+    g = m * missed + sigma.nu * u  # u times the derivative of d in u
 
-    bias, init, sampling = missed**2, (m**2 + rest) / (p + g), m**2 / (n + g)
+    bias = missed**2
+    init = (m**2 + sigma.zeta * sigma.nu * u**2) / (p + g)
+    sampling = m**2 / (n + g)
     peak = psi2 * g**2 / ((p * n + g * (p + n)) * (n + g))
     interaction = bias * ((1 + init) * peak + init * sampling)
 
-    def divergent(term: Any) -> Any:
-        """At the end of the range, a term that diverges has grown to about exp(_END)."""
+    def divergent(term: np.ndarray) -> np.ndarray:
+        """Infinity where a term diverges, which at w = _END shows as a size near exp(_END)."""
         return np.where(term > np.exp(0.75 * _END), np.inf, term)
 
-    left, zero = n / psi2, np.zeros_like(u)
-    teacher = Response(
+    unfitted = n / psi2  # the share of the samples left over
+    zero = np.zeros_like(u)
+    to_teacher = Response(
         mean=bias,
         init=bias * init,
         sampling=bias * sampling,
         interaction=divergent(interaction),
-        train_shared=left**2 * bias * (1 + sampling),
-        train_init=left**2 * (bias * init + interaction),
-        objective=left * missed,
+        train_shared=unfitted**2 * bias * (1 + sampling),
+        train_init=unfitted**2 * (bias * init + interaction),
+        objective=unfitted * missed,
     )
-    jitter = Response(
+    to_noise = Response(
         mean=zero,
         init=zero,
         sampling=divergent(sampling),
         interaction=divergent(peak),
-        train_shared=left**2 * (1 + sampling),
-        train_init=left**2 * peak,
-        objective=left,
+        train_shared=unfitted**2 * (1 + sampling),
+        train_init=unfitted**2 * peak,
+        objective=unfitted,
     )
-    return teacher, jitter
+    return to_teacher, to_noise
