@@ -6,7 +6,8 @@ usage: python -m experiments.paper --figure=N [--trials=N] [--widths=5,50] [--re
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+
+from matplotlib.axes import Axes
 
 import bvdjax
 from bvdjax import plots
@@ -16,16 +17,17 @@ from experiments.options import Options
 
 CLASSICAL, THEOREM, RESIDUAL = plots.bias_variance, plots.bias_variance_diversity, plots.residual
 TWIN = functools.partial(plots.residual, twin=True)
+LOG = functools.partial(plots.residual, log=True)
 GRID = ["mnist_clean_large", "mnist_corrupt_large", "mnist_clean_low", "mnist_corrupt_low"]
 
 # Each figure has a panel for every preset and view.
-FIGURES: dict[str, tuple[list[str], list[Callable[..., Any]]]] = {
+FIGURES: dict[str, tuple[list[str], list[Callable[..., Axes]]]] = {
     "1": (["mnist", "cifar10"], [RESIDUAL]),
     "3": (["mnist", "cifar10"], [CLASSICAL, THEOREM]),
     "5": (["mnist_corrupt_large", "mnist"], [RESIDUAL]),
     "6": (GRID, [THEOREM]),
     "7": (GRID, [RESIDUAL]),
-    "8": (["mnist_two_layer_fixed", "mnist_two_layer"], [RESIDUAL]),
+    "8": (["mnist_two_layer_fixed", "mnist_two_layer"], [LOG]),
     "9": (["fashion_mnist"], [CLASSICAL, THEOREM]),
     "10": (["fashion_mnist"], [THEOREM, RESIDUAL]),
     "11": (["california_housing"], [CLASSICAL, THEOREM]),
@@ -56,8 +58,8 @@ def main(argv: list[str] | None = None) -> None:
     presets, views = FIGURES[options.figure]
     runs = [options.run(name, bvdjax.preset(name)) for name in presets]
     cells = [(run, view) for run in runs for view in views]
-    rows, shared = len(cells) // 4 + 1, presets is GRID
-    figure, axes = plots.panels(rows, len(cells) // rows, sharey=shared)
+    rows = 2 if len(cells) == 4 else 1
+    figure, axes = plots.panels(rows, len(cells) // rows, sharey=presets is GRID)
     for (run, view), ax in zip(cells, axes):
         view(run, ax)
     options.save(figure, f"figure_{options.figure}", *runs)

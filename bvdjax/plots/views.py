@@ -125,6 +125,7 @@ def residual(
     ax: Axes | None = None,
     *,
     twin: bool = False,
+    log: bool = False,
     x: str | None = None,
     by: str | Sequence[str] | None = None,
     label: Label = None,
@@ -138,6 +139,7 @@ def residual(
         run: Runs or DataFrames, with `risk`, `variance` and `residual`.
         ax: Where to draw.
         twin: Give the risk a y axis of its own, for when the other terms dwarf it.
+        log: Make the y axis logarithmic.
         x: The column along x. By default the first axis that varies.
         by: The column whose values each get lines. By default a grid's other axis.
         label: The legend's name for the run, or one for each in a list.
@@ -162,7 +164,7 @@ def residual(
     if len(panel.series) == 1:
         _mark_sign_changes(panel, series[0])
     _mark_diverged(panel, series, "risk")
-    return panel.finish("What cancels: risk = variance + residual")
+    return panel.finish("What cancels: risk = variance + residual", log=log)
 
 
 def error(
