@@ -11,6 +11,7 @@ from experiments import allocation, dropout, initialisation, paper, transformer
 TINY = ["--trials=3", "--widths=4", "--epochs=2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", [dropout, transformer, initialisation], ids=lambda m: m.__name__)
 def test_open_questions(study, tmp_path, monkeypatch):
     monkeypatch.setattr(dropout, "RATES", (0.5,))
@@ -24,7 +25,12 @@ def test_open_questions(study, tmp_path, monkeypatch):
 def test_allocation(tmp_path, monkeypatch, rng):
     x = rng.normal(size=(400, 13))
     housing = bvdjax.Dataset(x, x[:, 0], x[:30], x[:30, 0], "squared_error")
-    monkeypatch.setattr("bvdjax.sweeps.sweep.load_dataset", lambda *_, **__: housing)
+    sweep = bvdjax.sweep
+
+    def on_made_up_housing(recipe, data_dir, **options):
+        return sweep(recipe, data=housing, subsample=0.5, **options)
+
+    monkeypatch.setattr(bvdjax, "sweep", on_made_up_housing)
     paper.main(["--figure=17", *TINY, f"--out={tmp_path}"])
     row = bvdjax.load_run(next(tmp_path.glob("allocation*"))).to_pandas().iloc[0]
     assert row["shuffled"] > row["variance"]
