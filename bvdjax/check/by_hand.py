@@ -1,10 +1,19 @@
 """The right answers, by the textbook formulas in float64 NumPy. Uses neither JAX nor bvdjax."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.special import kl_div, softmax
 
 Weights = list[np.ndarray]  # a network's matrices, first layer first
 OFFSETS = [(down, right) for down in range(3) for right in range(3)]
+
+# For each loss: the mean that a prediction stands for, and the divergence between two means.
+LOSSES: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray]]] = {
+    "squared_error": (lambda z: z, lambda p, q: (p - q) ** 2),
+    "cross_entropy": (lambda z: softmax(z, axis=-1), kl_div),
+    "poisson": (np.exp, kl_div),
+}
 
 
 def terms(members: np.ndarray, targets: np.ndarray, loss: str) -> np.ndarray:
@@ -12,11 +21,7 @@ def terms(members: np.ndarray, targets: np.ndarray, loss: str) -> np.ndarray:
 
     `targets` is `[example, output]`, and one-hot for classes.
     """
-    to_mean, divergence = {
-        "squared_error": (lambda z: z, lambda p, q: (p - q) ** 2),
-        "cross_entropy": (lambda z: softmax(z, axis=-1), kl_div),
-        "poisson": (np.exp, kl_div),
-    }[loss]
+    to_mean, divergence = LOSSES[loss]
     members = members.astype(np.float64)
     each = to_mean(members)
     centroids = to_mean(members.mean(axis=0, keepdims=True))
