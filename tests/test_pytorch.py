@@ -97,6 +97,15 @@ def test_a_model_with_no_head_is_refused(tail, message):
         bvdjax.decompose_model(Net(0, tail), None, X, Y, SOFTMAX)
 
 
+def test_rounding_in_bfloat16_is_told_from_a_cap_on_the_logits():
+    nets = [Net(seed).bfloat16() for seed in range(2)]
+    result = bvdjax.decompose_model(nets[0], nets, X, Y, SOFTMAX)
+    oracle.assert_terms(result, members([Net(0), Net(1)]), Y, SOFTMAX, rtol=0.05)
+    capped = Net(0, lambda net, h: (4 * net.head(h)).tanh()).bfloat16()
+    with pytest.raises(ValueError, match="does not reproduce"):
+        bvdjax.decompose_model(capped, None, X, Y, SOFTMAX)
+
+
 def test_a_state_dict_that_does_not_fit_is_refused():
     net = Net(0)
     with pytest.raises(ValueError, match="lacks 'body"):

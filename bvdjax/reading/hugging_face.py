@@ -30,6 +30,8 @@ def _aligned(model: torch.nn.Module, batch: Batch) -> Batch:
     if y is None:
         return batch
     y = checks.as_numpy("y", y)
+    if y.dtype.kind == "u":  # which cannot hold the ignored label
+        y = y.astype(np.int64)
     if model.can_generate():
         x.setdefault("use_cache", False)
         if not is_causal and "decoder_input_ids" not in x:

@@ -196,10 +196,13 @@ def _check(z: torch.Tensor, hidden: torch.Tensor, head: Head, loss: Loss, layer:
     step = math.ceil(z.numel() / MOST_CHECKED_VALUES)
     z, hidden = (a.flatten(0, -2)[::step].to("cpu", head.kernel.dtype) for a in (z, hidden))
     with torch.autocast("cpu", enabled=False):
-        gap = hidden @ head.kernel + head.bias - z
+        products = hidden @ head.kernel
+    gap = products + head.bias - z
     if loss.takes_labels and z.shape[-1] > 1:  # a softmax ignores a shift of all logits
         gap -= gap.mean(-1, keepdim=True)
-    size = hidden.norm(dim=-1).max() * head.kernel.norm(dim=0).max() + head.bias.abs().max()
+    # Rounding errors grow with the sum, and with its terms, which may cancel.
+    terms = hidden.abs().amax(0) * torch.maximum(head.kernel.amax(1), -head.kernel.amin(1))
+    size = products.abs().max() + head.bias.abs().max() + terms.norm()
     if not gap.abs().max() <= max(4 * rounding, 1e-4) * size:
         raise ValueError(MISFIT)
 

@@ -204,7 +204,7 @@ def _chosen(outputs: object, choice: object) -> torch.Tensor:
     if not isinstance(tensor := named.get(choice), torch.Tensor):
         keys = [key for key in named if isinstance(key, str)] or list(named)
         raise ValueError(
-            f"The model returns a {type(outputs).__name__}{f' with the keys {keys}' if keys else ''}"
-            ". Pass output= with the key or index of the tensor that the loss applies to."
+            f"The model returns a {type(outputs).__name__}, with the keys {keys}. Pass output= "
+            "with the key or index of the tensor that the loss applies to."
         )
     return tensor
