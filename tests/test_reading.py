@@ -253,6 +253,16 @@ def test_depth_takes_the_units_of_an_earlier_layer():
     oracle.assert_terms(result, members, Y, "cross_entropy", rtol=1e-4)
 
 
+def test_a_head_whose_bias_differs_by_position_has_members_too():
+    shift = np.arange(6.0).reshape(2, 3)
+    net = nn.Sequential([nn.Dense(5), nn.tanh, nn.Dense(3), lambda z: z + shift])
+    result = bvdjax.decompose_model(
+        net, TRIALS, X[:8].reshape(4, 2, 4), Y[:8].reshape(4, 2), "cross_entropy"
+    )
+    members = units(TRIALS, X[:8]) + np.tile(shift, (4, 1))
+    oracle.assert_terms(result, members, Y[:8], "cross_entropy", rtol=1e-4)
+
+
 def test_an_ensembles_diversity_splits_into_between_and_within_networks():
     result = bvdjax.decompose_model(
         NET, TRIALS, X, Y, "cross_entropy", ensemble=2, per_example=True

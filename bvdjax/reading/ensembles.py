@@ -117,7 +117,7 @@ def decompose_ensembles(
         if not loss.votes:
             piece.add_to(networks)
         for part in _whole_networks(piece, loss):
-            by_ensemble = part.members.reshape(-1, size, *part.members.shape[1:])
+            by_ensemble = np.asarray(part.members).reshape(-1, size, *np.shape(part.members)[1:])
             part._replace(members=by_ensemble).add_to(ensembles)
 
     terms = ensembles.result()
@@ -132,7 +132,7 @@ def decompose_ensembles(
 def _whole_networks(piece: Piece, loss: Loss) -> Iterator[Piece]:
     """The piece in parts, with each network's outputs `[network, example, ...]` as its members."""
     if loss.votes:
-        yield piece._replace(members=piece.members[:, 0])
+        yield piece._replace(members=np.asarray(piece.members)[:, 0])
         return
     examples, outputs = output_shape(piece.members)
     networks = len(piece.members.hidden if isinstance(piece.members, Readout) else piece.members)

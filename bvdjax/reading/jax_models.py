@@ -1,6 +1,7 @@
 """Reading trials of a JAX model, within the memory that there is."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator
 
 import jax
@@ -53,10 +54,12 @@ class JaxReader:
         return map(np.asarray, self._read(jax_programs.outputs, examples.inputs(x)))
 
     def members(self, x: Inputs, depth: int = 1) -> Iterator[Members]:
-        """The members on some rows at a time: a `Readout`, or an array if `depth` is over 1."""
+        """The members on some rows at a time: a `Readout` if they have one, or else an array."""
         x = examples.inputs(x)
-        if depth > 1:
-            for members in self._read(jax_programs.earlier_units, x, depth):
+        with _blaming_the_shapes(x):
+            has_readout = examples.has_readout(self._model, self._weights.one_trial, x)
+        if depth > 1 or not has_readout:
+            for members in self._read(jax_programs.members, x, depth):
                 yield members.swapaxes(1, 2)
             return
         footprint = self._footprint(self._program(jax_programs.readout), x)
@@ -71,14 +74,8 @@ class JaxReader:
         return jax_programs.program(reading, self._model, self._weights.structure, depth)
 
     def _footprint(self, program: Program, x: Inputs) -> Footprint:
-        try:
+        with _blaming_the_shapes(x):
             return program.footprint(self._weights.one_trial, x)
-        except (TypeError, FlaxError) as error:
-            raise ValueError(
-                f"The model cannot run on x of shape {jax.tree.map(np.shape, x)} with these "
-                f"parameters ({str(error).splitlines()[0]}). Shape x as in training. Pass a list "
-                "with each trial's variables, BatchNorm's included, or stack them on axis 0."
-            ) from error
 
     def _read(self, reading: Reading, x: Inputs, depth: int = 1) -> Iterator[Array]:
         program = self._program(reading, depth)
@@ -176,6 +173,19 @@ class JaxReader:
                 "The device ran out of memory on one row of one trial. Free the memory that other "
                 "arrays or programs hold there, or set JAX_PLATFORMS=cpu to use the host."
             ) from error
+
+
+@contextlib.contextmanager
+def _blaming_the_shapes(x: Inputs) -> Iterator[None]:
+    """A context for tracing a model, which turns its library's errors into advice."""
+    try:
+        yield
+    except (TypeError, FlaxError) as error:
+        raise ValueError(
+            f"The model cannot run on x of shape {jax.tree.map(np.shape, x)} with these "
+            f"parameters ({str(error).splitlines()[0]}). Shape x as in training. Pass a list "
+            "with each trial's variables, BatchNorm's included, or stack them on axis 0."
+        ) from error
 
 
 def stacked(model: Model, parameters: PyTree) -> Variables:

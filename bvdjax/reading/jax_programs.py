@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import PyTreeDef
 
 from bvdjax import sharding
+from bvdjax.models import examples
 from bvdjax.models.model import Model, misfit
 from bvdjax.reading.jax_weights import Chunk
 from bvdjax.types import Inputs, PyTree, Variables
@@ -39,7 +40,7 @@ def readout(model: Model, variables: Variables, x: Inputs, depth: int) -> tuple[
     return *layer, jnp.zeros(()) if model.trusted else misfit(z, layer)
 
 
-def earlier_units(model: Model, variables: Variables, x: Inputs, depth: int) -> tuple[jax.Array]:
+def members(model: Model, variables: Variables, x: Inputs, depth: int) -> tuple[jax.Array]:
     """The members at `depth`, `[row, member, *tokens, output]`."""
     return (model.members(variables, x, depth)[1].swapaxes(0, 1),)
 
@@ -78,8 +79,7 @@ class Program:
 
     def footprint(self, one_trial: Variables, x: Inputs) -> Footprint:
         """Read off the traced program, for variables of these shapes. Nothing is run."""
-        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct((TRACED_ROWS, *a.shape[1:]), a.dtype), x)
-        traced = self._one_trial.trace(one_trial, x)
+        traced = self._one_trial.trace(one_trial, examples.shapes(x, TRACED_ROWS))
         result = traced.out_info[0].size * traced.out_info[0].dtype.itemsize
         largest = max([result, *_sizes(traced.jaxpr.jaxpr)])
         return Footprint(traced.out_info, result // TRACED_ROWS, largest // TRACED_ROWS)

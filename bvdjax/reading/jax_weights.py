@@ -44,12 +44,13 @@ class StackedWeights:
                 "trial's variables, or stack them on axis 0."
             )
         self.trials: int = len(self._leaves[0])
-        self.one_trial = self.structure.unflatten(
-            jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in self._leaves
+        self.one_trial = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), variables
         )
         self.trial_bytes = sum(map(_trial_bytes, filter(_is_own, self._leaves)))
         shared_bytes = sum(map(_trial_bytes, self._leaves)) - self.trial_bytes
         room = WEIGHTS_SHARE * (devices.free_memory() - shared_bytes)
+        self._resident: Chunk | None = None
         self._hold(int(room // max(self.trial_bytes, 1)))
 
     @property
@@ -72,12 +73,12 @@ class StackedWeights:
 
     def variables_of(self, trial: int) -> Variables:
         """One trial's variables, on the host."""
-        return self.structure.unflatten(leaf[trial] for leaf in self._leaves)
+        return jax.tree.unflatten(self.structure, [leaf[trial] for leaf in self._leaves])
 
     def _hold(self, most: int) -> None:
         needed = math.ceil(self.trials / jax.local_device_count())
         self.per_device = math.ceil(needed / math.ceil(needed / max(most, 1)))
-        self._resident: Chunk | None = None
+        self._resident = None
 
     @functools.cached_property
     def _shared(self) -> list[jax.Array | None]:

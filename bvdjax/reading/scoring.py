@@ -142,10 +142,10 @@ class _Targets:
         is_labelled = np.ones(self._shape, bool)
         if has_labels and self._loss.takes_labels and y.dtype.kind in "if":
             is_labelled = y.reshape(self._shape) != IGNORED_LABEL
-        self._given_weights = self._per_token(batch.weights) * is_labelled
+        self._token_weights = self._per_token(batch.weights) * is_labelled
         # Terms per example line up with the weights, if the user gave some.
         self.is_listed = is_labelled if batch.weights is None else np.ones_like(is_labelled)
-        self.weights = self._given_weights.reshape(len(is_labelled), -1)
+        self.weights = self._token_weights.reshape(len(is_labelled), -1)
         self._y = self._fitted(y)
         self._truth = None if batch.truth is None else checks.as_numpy("truth", batch.truth)
         if self._truth is not None:
@@ -166,7 +166,7 @@ class _Targets:
             return np.zeros((*self.weights.shape, 1 if loss.takes_labels else self._outputs), int)
         if self._votes and y.shape == (*self._shape, self._outputs):
             y = y.argmax(-1)
-        return examples.targets(y, self._given_weights, loss, rows, (*tokens,), self._outputs)[0]
+        return examples.targets(y, self._token_weights, loss, rows, (*tokens,), self._outputs)[0]
 
     def piece(self, members: Members, rows: slice) -> Piece:
         """The piece that has these members on these rows."""
@@ -176,5 +176,5 @@ class _Targets:
         if self.is_encoded:
             y = (y == np.arange(self._outputs)).astype(np.float32)
         if self._votes:
-            members, y = members[..., 0], y.argmax(1) if y.shape[1] > 1 else y[:, 0]
+            members, y = np.asarray(members)[..., 0], y[:, 0]
         return Piece(members, y, truth, weights.ravel(), weights.shape[1])
