@@ -283,7 +283,7 @@ def test_a_users_numbers_compile_nothing_and_are_never_stale():
     table = np.arange(4, dtype="f")
     for entries in (table, -table):  # which differ only in an array inside a nested program
         knobs["form"] = jax.jit(lambda x, entries=entries: x + entries)
-        check(optax.adamw(0.05))
+        check(SGD)
 
 
 class Convolutional(nn.Module):

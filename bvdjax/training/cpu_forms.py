@@ -57,7 +57,6 @@ def _replaced(equation: core.JaxprEqn) -> core.JaxprEqn:
         equation.primitive is lax.select_and_scatter_add_p
         and params["select_prim"] is lax.ge_p
         and math.prod(params["window_dimensions"]) <= MOST_TAPS
-        and equation.invars[0].aval.size
     ):
         form = _max_pool_gradient
     else:
@@ -173,7 +172,9 @@ def _max_pool_gradient(params: Params, cotangent: jax.Array, x: jax.Array) -> ja
     """Each window's cotangent goes to the first of its largest entries."""
     window, strides = params["window_dimensions"], params["window_strides"]
     taps = list(np.ndindex(*window))
-    padded = lax.pad(x, jnp.array(-np.inf, x.dtype), [(*ends, 0) for ends in params["padding"]])
+    padded = lax.pad(
+        x, jnp.array(-np.inf, x.dtype), [(low, high, 0) for low, high in params["padding"]]
+    )
     largest = _block(padded, taps[0], strides, cotangent.shape)
     winner = jnp.zeros(cotangent.shape, jnp.int32)
     for index, tap in enumerate(taps[1:], 1):

@@ -140,7 +140,8 @@ class Engine:
         def run_chunk(chunk: list[int]) -> None:
             if is_over():
                 return
-            trials = [(ledger.resumed.pop(t, None) or initial(t), assignment(t)) for t in chunk]
+            states = (ledger.resumed.pop(t) if t in ledger.resumed else initial(t) for t in chunk)
+            trials = list(zip(states, map(assignment, chunk)))
             for stretch in self.stretches(trials, shared, numbers, ledger.passes[chunk[0]]):
                 passes = ledger.total if stretch.is_last else stretch.passes
                 epoch = stretch.passes - self.loop.extra_passes

@@ -1,6 +1,6 @@
 """Keeping frozen parameters apart from the trained ones, so that all trials share one copy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -29,17 +29,17 @@ class Partition:
     def trainable(self, params: PyTree) -> PyTree:
         """The parameters, with `None` in place of the frozen ones."""
         leaves = zip(jax.tree.leaves(params), self._is_frozen, strict=True)
-        return self._structure.unflatten([None if frozen else leaf for leaf, frozen in leaves])
+        return jax.tree.unflatten(self._structure, [None if frozen else a for a, frozen in leaves])
 
     def frozen(self, params: PyTree) -> list[Array]:
         """The frozen parameters."""
         return [leaf for leaf, frozen in zip(jax.tree.leaves(params), self._is_frozen) if frozen]
 
-    def merge(self, variables: Variables, frozen: list[Array]) -> Variables:
+    def merge(self, variables: Variables, frozen: Sequence[Array]) -> Variables:
         """The variables with their frozen parameters put back."""
         trained, fixed = iter(jax.tree.leaves(variables["params"])), iter(frozen)
         leaves = [next(fixed if is_frozen else trained) for is_frozen in self._is_frozen]
-        return {**variables, "params": self._structure.unflatten(leaves)}
+        return {**variables, "params": jax.tree.unflatten(self._structure, leaves)}
 
 
 def _select(paths: list[str], frozen: Frozen) -> list[bool]:

@@ -19,7 +19,7 @@ from bvdjax.training.loop import Loop
 from bvdjax.training.programs import Program, shapes_of
 from bvdjax.training.rates import Choice
 from bvdjax.training.state import NEVER, Assignment, Batch, Numbers, Outcome, Shared, State
-from bvdjax.types import Inputs, Variables
+from bvdjax.types import Array, Inputs, Variables
 
 STALLED = 0.995  # a trial has learnt nothing if its loss is over this share of a constant's
 
@@ -27,7 +27,7 @@ STALLED = 0.995  # a trial has learnt nothing if its loss is over this share of 
 def assignment(loop: Loop, draws: Draws, trial: int, rate: float | None) -> Assignment:
     """A trial's data: gathered, or the whole pool with its mask as weights."""
     rows, y, key = draws.rows(trial), draws.labels(trial), draws.key("order", trial)
-    scaled_rate = np.float32((rate or 0) * loop.objective.model.rate_scale)
+    scaled_rate = np.array((rate or 0) * loop.objective.model.rate_scale, np.float32)
     if loop.masked:
         mask = np.bincount(rows, minlength=len(y)).astype(np.float32)
         return Assignment(None, y, draws.weights * mask[:, None], key, scaled_rate)
@@ -101,7 +101,7 @@ class Job:
     def _shared(self) -> Shared:
         return jax.device_put(self._data, sharding.shardings()[1])
 
-    def _started(self, trial: int) -> tuple[State, list[np.ndarray]]:
+    def _started(self, trial: int) -> tuple[State, list[Array]]:
         key = self._draws.key("init", trial)
         return jax.device_get(self._start(key, self._sample, self._numbers._replace(max_step=None)))
 
@@ -119,8 +119,8 @@ class Job:
         return rates.choose(guess, self._draws.own_constant_loss(0), pilot)
 
     def _numbers_for(self, max_step: float, strict: bool) -> Numbers:
-        limit = np.float32(max_step) if max_step else None
-        return self._numbers._replace(max_step=limit, strict=np.bool(strict))
+        limit = np.array(max_step, np.float32) if max_step else None
+        return self._numbers._replace(max_step=limit, strict=np.array(strict))
 
     def _pilot(self, candidates: Sequence[float], max_step: float) -> list[float]:
         """The first trial's lowest loss in a short run, at as many of the rates as fill a chunk."""
@@ -129,10 +129,10 @@ class Job:
         epochs = rates.pilot_epochs(int(numbers.epochs), batches, clipped=bool(max_step))
         updates = min(epochs * batches, int(numbers.updates))
         short = numbers._replace(
-            epochs=np.int32(epochs),
-            updates=np.int32(updates),
-            schedule_epoch=np.float32(updates / self._draws.training.epochs),
-            patience=np.int32(NEVER),
+            epochs=np.array(epochs, np.int32),
+            updates=np.array(updates, np.int32),
+            schedule_epoch=np.array(updates / self._draws.training.epochs, np.float32),
+            patience=np.array(NEVER, np.int32),
         )
         size = min(
             self._engine.capacity, len(self._mine)

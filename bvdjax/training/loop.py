@@ -66,7 +66,7 @@ class Loop:
 
     def advance(
         self, states: State, assignments: Assignment, shared: Shared, numbers: Numbers, span: Array
-    ) -> tuple[State, jax.Array, jax.Array]:
+    ) -> tuple[State, Array, Array]:
         """Run a chunk's passes from `span[0]` up to `span[1]`, or until all its trials stop.
 
         Returns:
@@ -84,11 +84,11 @@ class Loop:
 
             return (one if alone else jax.vmap(one))(states, assignments)
 
-        def goes_on(carry: tuple[jax.Array, State, jax.Array]) -> jax.Array:
+        def goes_on(carry: tuple[Array, State, Array]) -> Array:
             passes, states, _ = carry
             return (passes < span[1]) & ~self.has_stopped(states, passes, numbers).all()
 
-        def one_pass(carry: tuple[jax.Array, State, jax.Array]) -> PyTree:
+        def one_pass(carry: tuple[Array, State, Array]) -> PyTree:
             passes, states, _ = carry
             return passes + 1, *each(_Trial.one_pass, states, passes)
 
@@ -114,7 +114,7 @@ class _Trial:
     shared: Shared
     numbers: Numbers
 
-    def one_pass(self, state: State, passes: jax.Array) -> tuple[State, jax.Array]:
+    def one_pass(self, state: State, passes: Array) -> tuple[State, Array]:
         """Train for the epoch that follows `passes` others, and judge the weights."""
         if self.loop.batch_size is None:
             after, loss = self._step(state, self.assignment.subset(), self._key(passes))
@@ -133,7 +133,7 @@ class _Trial:
         going = ~self.loop.has_stopped(state, passes, self.numbers)
         return self._judge(after, variables, loss, epoch, going), loss
 
-    def record(self, state: State, passes: jax.Array) -> State:
+    def record(self, state: State, passes: Array) -> State:
         """Record the weights if that is due. A trial that has ended records those that it kept."""
         variables, outcome = state.variables, state.outcome
         if self._has_evaluation_weights:
@@ -145,11 +145,11 @@ class _Trial:
         recorded = jax.vmap(_choose, (0, None, 0))(due, variables, outcome.recorded)
         return state._replace(outcome=outcome._replace(recorded=recorded))
 
-    def _key(self, passes: jax.Array) -> jax.Array:
+    def _key(self, passes: Array) -> jax.Array:
         return jax.random.fold_in(as_key(self.assignment.key), passes)
 
     def _judge(
-        self, state: State, variables: Variables, loss: jax.Array, epoch: jax.Array, going: Array
+        self, state: State, variables: Variables, loss: Array, epoch: Array, going: Array
     ) -> State:
         """Keep these weights if they are the best so far, and notice divergence."""
         outcome = state.outcome
@@ -162,7 +162,7 @@ class _Trial:
         else:
             better = going & jnp.isfinite(loss)
         candidate = outcome._replace(variables=variables, train_loss=loss, epoch=epoch)
-        kept = _choose(better, candidate._replace(recorded=None), outcome._replace(recorded=None))
+        kept = _choose(better, candidate._replace(recorded={}), outcome._replace(recorded={}))
         diverges = going & self._diverges(state, loss, kept.train_loss, epoch)
         assert state.lowest_loss is not None
         return state._replace(
@@ -170,9 +170,7 @@ class _Trial:
             lowest_loss=jnp.fmin(state.lowest_loss, loss),
         )
 
-    def _diverges(
-        self, state: State, loss: jax.Array, kept_loss: jax.Array, epoch: jax.Array
-    ) -> jax.Array:
+    def _diverges(self, state: State, loss: Array, kept_loss: Array, epoch: Array) -> Array:
         constant, strict = self.numbers.constant_loss, self.numbers.strict
         at_end, diverged = epoch == self.numbers.epochs, ~jnp.isfinite(loss)
         if self.numbers.max_step is None:
@@ -192,7 +190,7 @@ class _Trial:
     def _has_evaluation_weights(self) -> bool:
         return self.loop.updater is not None and self.loop.updater.has_evaluation_weights
 
-    def _at_evaluation_weights(self, state: State, epoch: jax.Array) -> tuple[Variables, Array]:
+    def _at_evaluation_weights(self, state: State, epoch: Array) -> tuple[Variables, Array]:
         """The optimiser's evaluation weights, and their training loss.
 
         The pass that finds the loss also moves BatchNorm's statistics toward those weights' own.
@@ -215,20 +213,20 @@ class _Trial:
         carry: PyTree,
         key: jax.Array,
         limit: Array | None,
-    ) -> tuple[PyTree, jax.Array]:
+    ) -> tuple[PyTree, Array]:
         """Pass `carry` through the first `limit` batches of an epoch, and average the loss."""
         subset, size = self.assignment.subset(), self.loop.batch_size
         assert size is not None
         order = shuffled(key, len(subset.rows))
         whole, rest = divmod(len(order), size)
 
-        def one(index: Array, positions: jax.Array, sums: PyTree) -> PyTree:
+        def one(index: Array, positions: Array, sums: PyTree) -> PyTree:
             carry, total, weight = sums
             batch = jax.tree.map(lambda a: a[positions], subset)
             carry, loss = function(carry, batch, jax.random.fold_in(key, index + STEP_STREAM))
             return carry, total + loss * batch.weights.sum(), weight + batch.weights.sum()
 
-        def whole_batch(index: jax.Array, sums: PyTree) -> PyTree:
+        def whole_batch(index: Array, sums: PyTree) -> PyTree:
             return one(index, lax.dynamic_slice_in_dim(order, index * size, size), sums)
 
         count = whole if limit is None else jnp.minimum(limit, whole)
@@ -262,9 +260,9 @@ class _Trial:
         ), losses.data
 
 
-def _is_finite(variables: Variables) -> jax.Array:
+def _is_finite(variables: Variables) -> Array:
     return jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves(variables["params"])]).all()
 
 
-def _choose(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+def _choose(condition: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

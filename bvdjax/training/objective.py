@@ -67,7 +67,7 @@ class Objective:
     ) -> tuple[tuple[Losses, PyTree], Variables]:
         """The same, with the total loss's gradient beside the losses."""
 
-        def total(params: PyTree, part: Batch) -> tuple[jax.Array, tuple[Losses, Variables]]:
+        def total(params: PyTree, part: Batch) -> tuple[Array, tuple[Losses, Variables]]:
             losses, after = self._forward({**variables, "params": params}, part, shared, key)
             return losses.total, (losses, after)
 
@@ -78,12 +78,12 @@ class Objective:
         zero = NO_LOSS, jax.tree.map(jnp.zeros_like, variables["params"])
         return self._summed(of_part, zero, variables, batch)
 
-    def validation_loss(self, variables: Variables, shared: Shared) -> jax.Array:
+    def validation_loss(self, variables: Variables, shared: Shared) -> Array:
         """The mean loss on the validation set, in evaluation mode."""
         assert shared.validation is not None
         (x, batch), whole = shared.validation, self.partition.merge(variables, shared.frozen)
 
-        def of_part(part: Batch) -> jax.Array:
+        def of_part(part: Batch) -> Array:
             return self._data_loss(self.model.evaluate(whole, _gather(x, part.rows)), part)
 
         return lax.map(of_part, _pieces(_normalised(batch), self.piece)).sum()
@@ -124,17 +124,17 @@ class Objective:
             x = self._augmented(x, jax.random.fold_in(key, AUGMENT_STREAM))
         if self.penalty is None:
             outputs, after = self.model.apply(whole, x, key)
-            extra = jnp.float32(0)
+            extra: Array = jnp.float32(0)
         else:
             outputs, after, readout = self.model.apply_with_readout(whole, x, key)
             extra = self._penalty(whole["params"], readout)
         loss = self._data_loss(outputs, batch)
         return Losses(loss, loss + extra), {**after, "params": variables["params"]}
 
-    def _data_loss(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+    def _data_loss(self, outputs: Array, batch: Batch) -> Array:
         weights = batch.weights.ravel()
-        z = outputs.reshape(len(weights), -1).T.astype(jnp.float32)
-        return (self.loss.error_from(batch.y.reshape(len(weights), -1).T)([z]) * weights).sum()
+        z, y = (jnp.reshape(a, (len(weights), -1)).T for a in (outputs, batch.y))
+        return (self.loss.error_from(y)([z.astype(jnp.float32)]) * weights).sum()
 
     def _augmented(self, x: Inputs, key: jax.Array) -> Inputs:
         assert self.augment is not None
@@ -147,7 +147,7 @@ class Objective:
             )
         return augmented
 
-    def _penalty(self, params: PyTree, readout: Readout) -> jax.Array:
+    def _penalty(self, params: PyTree, readout: Readout) -> Array:
         assert self.penalty is not None
         readout = readout._replace(hidden=readout.hidden.reshape(-1, readout.hidden.shape[-1]))
         one_trial = jax.tree.map(lambda a: a[None], readout)
@@ -169,7 +169,7 @@ def _call_traced(name: str, function: Callable[..., PyTree], *arguments: PyTree)
         ) from error
 
 
-def _gather(x: Inputs, rows: jax.Array) -> Inputs:
+def _gather(x: Inputs, rows: Array) -> Inputs:
     return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), x)
 
 
@@ -182,7 +182,7 @@ def _pieces(batch: Batch, most: int) -> Batch:
     """The batch in equal pieces of at most `most` rows, filled up with rows of no weight."""
     count = math.ceil(len(batch.rows) / most)
 
-    def cut(a: jax.Array, mode: str) -> jax.Array:
+    def cut(a: Array, mode: str) -> jax.Array:
         a = jnp.pad(a, [(0, -len(a) % count)] + [(0, 0)] * (a.ndim - 1), mode=mode)
         return a.reshape(count, -1, *a.shape[1:])
 

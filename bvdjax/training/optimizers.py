@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bvdjax.training.programs import is_key, with_numbers_as_data
+from bvdjax.models.model import is_key
+from bvdjax.training.programs import with_numbers_as_data
 from bvdjax.training.state import Numbers
 from bvdjax.types import Array, PyTree
 
@@ -78,12 +79,12 @@ class Updater:
         params: PyTree,
         state: PyTree,
         grads: PyTree,
-        value: jax.Array,
-        objective: Callable[[PyTree], jax.Array],
+        value: Array,
+        objective: Callable[[PyTree], Array],
     ) -> tuple[PyTree, PyTree]:
         """The next parameters and state. Line searches and the like get the objective too."""
 
-        def value_fn(params: PyTree, obj_fn: object = None) -> jax.Array:
+        def value_fn(params: PyTree, obj_fn: object = None) -> Array:
             return objective(params)  # a line search hands on the arguments that it does not know
 
         def step(params: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -147,5 +148,5 @@ def _storable(state: PyTree) -> PyTree:
     return jax.tree.map(lambda a: jax.random.key_data(a) if is_key(a) else a, state)
 
 
-def _restore_key(like: jax.ShapeDtypeStruct, stored: jax.Array) -> jax.Array:
+def _restore_key(like: PyTree, stored: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(stored) if is_key(like) else stored

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from bvdjax import sharding
+from bvdjax.models.model import is_key
 from bvdjax.types import Array, PyTree
 
 AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
@@ -100,11 +101,6 @@ def shapes_of(tree: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*leading, *a.shape), a.dtype), tree)
 
 
-def is_key(leaf: PyTree) -> bool:
-    """Whether an array, or its shape, holds JAX's typed random keys."""
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def equations(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
     """Every equation of a traced program, however deeply nested."""
     for equation in jaxpr.eqns:
@@ -144,8 +140,9 @@ def with_numbers_as_data(function: Callable[..., PyTree]) -> Callable[..., PyTre
     return rewritten
 
 
-def _is_number(atom: Atom) -> bool:
-    return isinstance(atom, core.Literal) and (atom.aval.shape, atom.aval.dtype) == ((), np.float32)
+def _is_number(atom: Atom) -> TypeGuard[core.Literal]:
+    aval: PyTree = atom.aval
+    return isinstance(atom, core.Literal) and (aval.shape, aval.dtype) == ((), np.float32)
 
 
 @dataclasses.dataclass

@@ -84,4 +84,4 @@ class Numbers(NamedTuple):
 
 def as_key(data: Array) -> jax.Array:
     """The random key with this data."""
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")

@@ -219,18 +219,18 @@ class Trainer:
     def _numbers(self) -> Numbers:
         training = self.training
         return Numbers(
-            epochs=np.int32(self.epochs),
-            updates=np.int32(self.updates),
-            patience=np.int32(min(training.patience or NEVER, NEVER)),
+            epochs=np.array(self.epochs, np.int32),
+            updates=np.array(self.updates, np.int32),
+            patience=np.array(min(training.patience or NEVER, NEVER), np.int32),
             record=np.array(training.record, np.int32),
-            constant_loss=np.float32(self.draws.constant_loss),
-            strict=np.bool(False),
-            momentum=np.float32(training.momentum),
-            weight_decay=np.float32(training.weight_decay / self.model.rate_scale),
-            max_step=None if training.max_step is None else np.float32(training.max_step),
-            warmup=np.int32(training.warmup),
-            decay_every=np.int32(training.decay_every or NEVER),
-            schedule_epoch=np.float32(self.updates / training.epochs),
+            constant_loss=np.array(self.draws.constant_loss, np.float32),
+            strict=np.array(False, np.bool),
+            momentum=np.array(training.momentum, np.float32),
+            weight_decay=np.array(training.weight_decay / self.model.rate_scale, np.float32),
+            max_step=None if training.max_step is None else np.array(training.max_step, np.float32),
+            warmup=np.array(training.warmup, np.int32),
+            decay_every=np.array(training.decay_every or NEVER, np.int32),
+            schedule_epoch=np.array(self.updates / training.epochs, np.float32),
         )
 
     def _loop(
