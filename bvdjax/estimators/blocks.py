@@ -72,7 +72,8 @@ def block_size(examples: int, quickest: int, most: int, workers: int) -> int:
     """A size near `quickest` that gives every worker a block, and leaves the last nearly full."""
     aim = max(1, min(quickest, max(examples // workers, WORTH_A_THREAD)))
     even = examples / math.ceil(examples / aim)
-    return max(1, min(VECTOR * math.ceil(even / VECTOR), most))
+    size = min(VECTOR * math.ceil(even / VECTOR), most)
+    return size - size % VECTOR or max(1, size)
 
 
 def _block(problem: Problem, examples: np.ndarray, size: int) -> Problem:

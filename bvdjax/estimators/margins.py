@@ -72,7 +72,7 @@ def margins(problem: Problem, loss: Loss, dtype: DTypeLike, options: Options) ->
             "disparity": ensemble.from_centre([centroid]),
         }
         if options.pairs:
-            tables["neighbours"] = _neighbours(z, from_centroid)
+            tables["neighbours"] = ensemble.neighbours(z, from_centroid)
         return tables
 
     note = sum_over_examples(problem, dtype) if options.per_member else None
@@ -127,18 +127,19 @@ class Ensemble:
             "disagreement": loss.error_from(self.centre)(combiner) if loss.votes else variance,
         }
         if pairs:
-            tables["ensemble_neighbours"] = _neighbours(combiner, self.from_centre)
+            tables["ensemble_neighbours"] = self.neighbours(combiner, self.from_centre)
         return tables
+
+    def neighbours(self, z: Slabs, from_centroid: Divergence) -> jax.Array:
+        """Two trials' variance is their mean divergence from any point, less their midpoint's."""
+        stored = self.loss.arithmetic.stored
+        midpoints = stored([with_next(slab, 1) for slab in stored(z)])
+        return with_next(stored(from_centroid(z))) - from_centroid(midpoints)
 
 
 def with_next(a: jax.Array, axis: int = 0) -> jax.Array:
     """The mean of each trial's value and the next trial's."""
     return (a + jnp.roll(a, -1, axis)) / 2
-
-
-def _neighbours(z: Slabs, from_centroid: Divergence) -> jax.Array:
-    """Two trials' variance is their mean divergence from any point, less their midpoint's."""
-    return with_next(from_centroid(z)) - from_centroid([with_next(slab, 1) for slab in z])
 
 
 def sum_over_examples(problem: Problem, dtype: DTypeLike) -> Callable[[jax.Array], jax.Array]:

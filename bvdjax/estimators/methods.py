@@ -46,10 +46,9 @@ def _by_shortcut(
     block: Problem, layer: LastLayer, known: PyTree, shortcut: type, loss: Loss, options: Options
 ) -> tuple[Margins, jax.Array]:
     block = block._replace(predictions=Readout(block.predictions, layer.kernel))
-    hidden = jnp.asarray(block.predictions[0], jnp.float64).transpose(2, 0, 1)
-    hidden = loss.arithmetic.stored(hidden)
+    hidden = loss.arithmetic.stored(block.predictions[0].transpose(2, 0, 1)).astype(jnp.float64)
     terms, inexact = margins_from_potentials(
-        block, hidden, layer, shortcut(hidden, layer, known, loss), loss, options
+        block, layer, shortcut(hidden, layer, known, loss), loss, options
     )
     return _stacked(terms), inexact
 
@@ -136,7 +135,7 @@ class ByPotentials(Direct):
     def block_sizes(self, problem: Problem) -> tuple[int, int]:
         trials, members, _, outputs = problem.shape
         fits = self._fitting(trials * (members + outputs))
-        return min(fits, 256) if self.workers.kind == "cpu" else fits, fits
+        return min(fits, 128) if self.workers.kind == "cpu" else fits, fits
 
     def known(self, hidden: Array) -> PyTree:
         """What the shortcut needs besides the activations and the weights."""

@@ -6,10 +6,12 @@ combiner's. The combiner is one matrix product. That leaves each member's potent
 variance, for which `products.py` and `softmax.py` each have a shortcut.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from bvdjax.estimators.arguments import Problem
 from bvdjax.estimators.losses import Loss
@@ -23,6 +25,8 @@ from bvdjax.estimators.margins import (
 )
 from bvdjax.estimators.members import Walk, centred_bias, member_shares
 from bvdjax.types import Array, PyTree
+
+CHUNK = 16  # examples at a time, of a combiner that would overflow the cache
 
 
 class LastLayer(NamedTuple):
@@ -70,27 +74,17 @@ class Shortcut(Protocol):
 
 
 def margins_from_potentials(
-    block: Problem,
-    hidden: jax.Array,
-    layer: LastLayer,
-    shortcut: Shortcut,
-    loss: Loss,
-    options: Options,
+    block: Problem, layer: LastLayer, shortcut: Shortcut, loss: Loss, options: Options
 ) -> tuple[dict[str, Margins], jax.Array]:
-    """What `margins` gives, and whether cancellation has left too few digits of it.
-
-    `hidden` is the block's own, as `[member, trial, example]` in float64.
-    """
+    """What `margins` gives, and whether cancellation has left too few digits of it."""
     (trials, count, _, _), shares = block.shape, member_shares(block, jnp.float64)
     over_examples = sum_over_examples(block, jnp.float64)
-    weighted = loss.arithmetic.stored(jnp.asarray(block.predictions[0], jnp.float64) * shares)
-    combiner = loss.arithmetic.stored((weighted @ layer.kernel).transpose(2, 0, 1))
-    combiner = loss.arithmetic.stored(combiner + layer.bias.T[..., None])
-    ensemble = Ensemble(combiner, block, layer.origin, loss)
+    hidden = jnp.asarray(block.predictions[0], jnp.float64)
+    products = loss.arithmetic.stored(loss.arithmetic.stored(hidden * shares) @ layer.kernel)
 
-    mean_potential = jnp.tensordot(shares, shortcut.potentials, 1)
-    tables = ensemble.tables(options.pairs)
-    tables["diversity"] = mean_potential - shortcut.potential(combiner)
+    tables = _of_combiner(products, block, layer, shortcut, loss, options)
+    mean_potential = loss.arithmetic.sum(shares[:, None, None] * shortcut.potentials)
+    tables["diversity"] = mean_potential - tables.pop("potential")
     tables["variance"], by_member = jnp.zeros_like(mean_potential), {}
     if trials > 1:
         walk = Walk(shares, max(1, min(count, options.room // shortcut.values)), loss)
@@ -105,20 +99,52 @@ def margins_from_potentials(
     tables["bias"] = tables["ensemble_bias"] + tables["disparity"]
 
     if options.per_member:
+        ensemble = _ensemble(products, block, layer, loss)
         of_members = jax.vmap(over_examples)(shortcut.potentials)  # [member, trial]
         of_centroids = of_members - by_member.get("variance", 0)  # once averaged over trials
         for name, potential, slope in (
-            ("diversity", of_members, shortcut.slope(combiner)),
+            ("diversity", of_members, shortcut.slope(ensemble.combiner)),
             ("disparity", of_centroids, shortcut.slope(ensemble.centre)),
             ("bias", of_centroids, shortcut.target_slope(ensemble.target)),
         ):
-            slopes = jnp.broadcast_to(slope, combiner.shape).transpose(1, 0, 2)
-            linear = (layer.kernel @ slopes).transpose(1, 0, 2) * hidden
+            slopes = jnp.broadcast_to(slope, ensemble.combiner.shape).transpose(1, 0, 2)
+            linear = (layer.kernel @ slopes).transpose(1, 0, 2) * hidden.transpose(2, 0, 1)
             own = potential - jax.vmap(over_examples)(linear)
             # The rest of the divergence is the same for all members, so their mean fixes it.
             by_member[name] = own - shares @ own + over_examples(tables[name])
 
-    size = over_examples(jnp.tensordot(shares, jnp.abs(shortcut.potentials), 1)).mean()
-    differences = {"diversity", "disparity"} | ({"variance"} if trials > 1 else set())
-    smallest = jnp.stack([over_examples(tables[name]).mean() for name in sorted(differences)]).min()
-    return to_margins(tables, by_member, block), smallest < shortcut.least_share * size
+    differences = ["diversity", "disparity", "variance"] if trials > 1 else ["diversity"]
+    smallest = jnp.stack([over_examples(tables[name]).mean() for name in differences]).min()
+    inexact = smallest < shortcut.least_share * over_examples(mean_potential).mean()
+    return to_margins(tables, by_member, block), inexact
+
+
+def _ensemble(products: jax.Array, block: Problem, layer: LastLayer, loss: Loss) -> Ensemble:
+    """`products` is the combiner without its bias, `[trial, example, output]`."""
+    combiner = loss.arithmetic.stored((products + layer.bias[:, None]).transpose(2, 0, 1))
+    return Ensemble(combiner, block, layer.origin, loss)
+
+
+def _of_combiner(
+    products: jax.Array,
+    block: Problem,
+    layer: LastLayer,
+    shortcut: Shortcut,
+    loss: Loss,
+    options: Options,
+) -> Tables:
+    """The ensemble's tables and the combiner's `potential`, in chunks that fit the cache."""
+    examples = products.shape[1]
+    size = math.gcd(examples, CHUNK) if products.size > CHUNK * options.room else examples
+
+    def one_chunk(start: jax.Array) -> Tables:
+        def cut(array: jax.Array, axis: int = 0) -> jax.Array:
+            return lax.dynamic_slice_in_dim(array, start, size, axis)
+
+        targets, truth = jax.tree.map(cut, (block.targets, block.truth))
+        chunk = block._replace(targets=targets, truth=truth)
+        ensemble = _ensemble(cut(products, 1), chunk, layer, loss)
+        return ensemble.tables(options.pairs) | {"potential": shortcut.potential(ensemble.combiner)}
+
+    chunks = lax.map(one_chunk, jnp.arange(0, examples, size))
+    return {name: a.transpose(1, 0, 2).reshape(-1, examples) for name, a in chunks.items()}
