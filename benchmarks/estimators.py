@@ -1,7 +1,10 @@
-"""`decompose`, standard errors included, beside the paper's formulas on a dense NumPy tensor."""
+"""`decompose`, standard errors included, beside the paper's formulas on a dense NumPy tensor.
+
+usage: python -m benchmarks.estimators [--full]
+"""
 
 import functools
-from typing import Any
+import sys
 
 import jax
 import numpy as np
@@ -18,7 +21,9 @@ CASES = [  # loss, then trials, members, examples, outputs
     ("squared_error", 50, 100, 2000, 10),
     ("squared_error", 50, 500, 2000, 1),
     ("poisson", 50, 500, 2000, 1),
-    ("cross_entropy", 500, 100, 2000, 10),  # the first case with each axis ten times as long
+]
+LARGE_CASES = [  # the first case with each axis ten times as long, then the paper's widest
+    ("cross_entropy", 500, 100, 2000, 10),
     ("cross_entropy", 50, 1000, 2000, 10),
     ("cross_entropy", 50, 100, 20000, 10),
     ("cross_entropy", 50, 100, 2000, 100),
@@ -54,26 +59,26 @@ def dense(z: np.ndarray, y: np.ndarray, loss: str) -> tuple[float, float, float,
     )
 
 
-def run() -> None:
+def run(full: bool = False) -> None:
     rng, rows = np.random.default_rng(0), []
-    for loss, trials, members, examples, outputs in CASES:
+    for loss, trials, members, examples, outputs in CASES + LARGE_CASES if full else CASES:
         # Trials share their hidden units' memory in the widest case, which would take 10 GB.
         distinct = trials if trials * members * examples < 10**9 else 1
         hidden = np.maximum(rng.standard_normal((distinct, examples, members), np.float32), 0)
         kernel = rng.standard_normal((trials, members, outputs), np.float32) / members
         readout = bvdjax.Readout(np.broadcast_to(hidden, (trials, examples, members)), kernel)
-        y: Any = rng.integers(outputs, size=examples)
+        y: np.ndarray = rng.integers(outputs, size=examples)
         y = y if loss == "cross_entropy" else rng.poisson(1.0, (examples, outputs))
         placed = readout if jax.default_backend() == "cpu" else jax.device_put(readout)
         ours = timed(functools.partial(bvdjax.decompose, placed, y, loss))
-        row: dict[str, Any] = {"loss": loss, "shape": f"{trials}x{members}x{examples}x{outputs}"}
+        row: dict[str, object] = {"loss": loss, "shape": f"{trials}x{members}x{examples}x{outputs}"}
         row |= {"readout s": ours.seconds, "first call s": ours.first, "MB": ours.megabytes}
         if trials * members * examples * outputs <= MOST_DENSE:
             z = np.ascontiguousarray(readout.subpredictors())
             array = timed(functools.partial(bvdjax.decompose, z, y, loss))
             theirs = timed(functools.partial(dense, z, y, loss), 2)
-            found = bvdjax.decompose(z, y, loss)
-            terms = found.risk, found.bias, found.variance, found.diversity
+            result = bvdjax.decompose(z, y, loss)
+            terms = result.risk, result.bias, result.variance, result.diversity
             np.testing.assert_allclose(terms, dense(z, y, loss), rtol=1e-8)
             row |= {"array s": array.seconds, "array MB": array.megabytes}
             row |= {"NumPy s": theirs.seconds, "NumPy MB": theirs.megabytes}
@@ -83,3 +88,7 @@ def run() -> None:
             }
         rows.append(row)
     show("decompose: trials x members x examples x outputs", rows)
+
+
+if __name__ == "__main__":
+    run("--full" in sys.argv)

@@ -231,6 +231,3 @@ def _grouping(groups: ArrayLike, members: int, loss: Loss) -> np.ndarray:
     if groups.shape != (members,):
         raise ValueError(f"groups has shape {groups.shape}. Pass a count, or {members} labels.")
     return np.unique(groups)[:, None] == groups
-
-
-checked = make_problem  # TEMPORARY: until the sweep has moved to Estimate

@@ -89,23 +89,3 @@ def _block(problem: Problem, examples: np.ndarray, size: int) -> Problem:
     return problem._replace(
         predictions=predictions, targets=targets, truth=truth, example_weights=weights
     )
-
-
-# TEMPORARY: until the sweep has moved to Estimate
-def measure(problem, loss, per_member):
-    from bvdjax.estimators.terms import TERMS
-
-    weights = problem.example_weights
-    problem = problem._replace(example_weights=np.maximum(weights, 1e-200))
-    parts = Blocks(per_member, False).margins(problem, loss, False, len(weights))
-    return join(dict(zip(TERMS, map(Margins, *part))) for _, part in parts)
-
-
-def join(parts):
-    parts = list(parts)
-    columns = {k: list(zip(*(part[k] for part in parts))) for k in parts[0]}
-    return {k: Margins(sum(t), sum(m), np.concatenate(n)) for k, (t, m, n) in columns.items()}
-
-
-def all_finite(found):
-    return all(np.isfinite(term.by_example).all() for term in found.values())

@@ -116,19 +116,3 @@ class Decomposition(Terms):
     def _repr_html_(self) -> str:
         table, legend = self._shown()
         return f"<p>{self._title()}</p>{table.to_html(max_rows=20)}<p>{legend}</p>"
-
-
-def summarise(found, weights, loss, **options):  # TEMPORARY: until the sweep has moved to Estimate
-    from bvdjax.estimators.estimate import ROWS, Estimate
-
-    e = Estimate(loss, **options)
-    e._by_trial, e._by_member, by_example = map(
-        np.stack, zip(*(found.get(k, found["risk"]) for k in ROWS))
-    )
-    e._by_example, e._weights, e._row_lengths = (
-        [by_example],
-        [weights],
-        [np.ones(len(weights), int)],
-    )
-    e._layout = e._by_trial.shape[1], 0, 0
-    return e.result()
