@@ -25,6 +25,7 @@ NARROW, WIDE = 4, 48  # the wide network fits its training rows exactly
 CLASSES, STEPS, ROWS = 3, 500, 150
 FRESH, POOLS, TRIALS = 200, 10, 20
 TEST_ROWS, DRAWS = 300, 400
+COMPARED = ("ensemble_variance", "variance", "0/1 disagreement", "0/1 ensemble_variance")
 
 
 def friedman(rows: int) -> Data:
@@ -108,11 +109,12 @@ def variances(task: Callable[[int], Data], width: int) -> list[dict[str, object]
         for first in range(0, len(ways[way]), trials):
             readout = bvdjax.Readout(*(a[first : first + trials] for a in readouts[way]))
             result = bvdjax.decompose(readout, test_y, loss, **options)
-            disagreement = np.nan
+            of_votes = [np.nan, np.nan]
             if loss == "cross_entropy" and trials >= TRIALS:
                 votes = np.asarray(readout.outputs()).argmax(-1)[:, None]
-                disagreement = bvdjax.decompose(votes, test_y, "zero_one").disagreement
-            figures.append([result.ensemble_variance, result.variance, disagreement])
+                vote = bvdjax.decompose(votes, test_y, "zero_one", pairs=way == "halves")
+                of_votes = [vote.disagreement, vote.ensemble_variance]
+            figures.append([result.ensemble_variance, result.variance, *of_votes])
         return np.mean(figures, 0)
 
     fresh = mean_variances("fresh", FRESH, unbiased=True)
@@ -125,7 +127,7 @@ def variances(task: Callable[[int], Data], width: int) -> list[dict[str, object]
     return [
         {"task": task.__name__, "width": width, "term": term}
         | {way: figures[index] for way, figures in shares.items()}
-        for index, term in enumerate(["ensemble_variance", "variance", "disagreement (0/1)"])
+        for index, term in enumerate(COMPARED)
         if np.isfinite(fresh[index])
     ]
 

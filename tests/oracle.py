@@ -2,8 +2,14 @@
 
 import mpmath as mp
 import numpy as np
+import pytest
 
 mp.mp.dps = 60
+
+
+def slow(*values):
+    """A test's case that runs only with the slow tests. Each new shape costs a compilation."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def _prediction(z, loss):

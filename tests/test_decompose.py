@@ -9,6 +9,7 @@ import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import slow
 
 import bvdjax
 from bvdjax import Readout, decompose
@@ -52,7 +53,11 @@ def assert_same(a, b, rtol=1e-10):
         np.testing.assert_allclose(getattr(a, name), getattr(b, name), rtol, 1e-13, err_msg=name)
 
 
-@pytest.mark.parametrize("path", PEERS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [p if "digits" in p.stem and "mlxtend" in p.stem else slow(p) for p in PEERS],
+    ids=lambda path: path.stem,
+)
 def test_matches_other_tools(path):
     file = np.load(path)
     loss = str(file["loss"]).replace("squared", "squared_error")
@@ -78,7 +83,7 @@ def test_matches_the_papers_sums(loss, seed, scale):
     assert result.residual == pytest.approx(result.bias - result.diversity, abs=1e-12 * size)
 
 
-CLASSES = [3, 19, 20]  # a slab for each, one slab for all, and slabs of two
+CLASSES = [3, slow(19), slow(20)]  # a slab for each, one slab for all, and slabs of two
 
 
 @pytest.mark.parametrize("classes", CLASSES)
@@ -128,8 +133,8 @@ def test_poisson_stays_exact_at_large_counts(rng):
     oracle.assert_terms(decompose(z, y, "poisson"), z, y, "poisson")
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("loss", ["squared_error", slow("cross_entropy")])
+@pytest.mark.parametrize("dense", [False, slow(True)])
 def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
     # So little memory that there are several blocks, and members come a few at a time.
     monkeypatch.setattr(methods, "SHARING_CORES", 1)
@@ -151,6 +156,7 @@ def test_streaming_matches_the_sums(rng, loss, dense, monkeypatch):
     assert units.variance[6] == pytest.approx(np.average(last, weights=weights), rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["cross_entropy", "poisson"])
 def test_the_form_for_accelerators_matches_the_sums(rng, loss, monkeypatch):
     monkeypatch.setattr(workers, "kind_of", lambda device: "accelerator")
@@ -169,13 +175,14 @@ def test_terms_per_member(rng):
     np.testing.assert_allclose(result.bias, ((z.mean(0) - y) ** 2).sum(-1).mean(-1))
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", ["squared_error", slow("cross_entropy")])
 def test_member_weights(rng, loss):
     (z, y), weights = case(rng, loss), [3, 0, 1, 2]
     result = decompose(z, y, loss, member_weights=weights)
     oracle.assert_terms(result, z, y, loss, member_weights=weights)
 
 
+@pytest.mark.slow
 def test_groups_are_weighted_means_of_their_units(rng):
     readout = Readout(rng.normal(size=(3, 6, 4)), rng.normal(size=(3, 4, 3)))
     z, y = readout.subpredictors(), rng.integers(3, size=6)
@@ -188,6 +195,7 @@ def test_groups_are_weighted_means_of_their_units(rng):
     assert whole.variance == pytest.approx(result.ensemble_variance)
 
 
+@pytest.mark.slow
 def test_soft_targets_and_noise(rng):
     z, labels = case(rng, "cross_entropy")
     truth = rng.dirichlet(np.ones(3), size=6)
@@ -207,8 +215,8 @@ def test_soft_targets_and_noise(rng):
     ("loss", "potential"),
     [
         ("squared_error", lambda z: z @ z / 4),
-        ("cross_entropy", jax.nn.logsumexp),
-        ("poisson", lambda z: jnp.exp(z).sum()),
+        slow("cross_entropy", jax.nn.logsumexp),
+        slow("poisson", lambda z: jnp.exp(z).sum()),
     ],
 )
 def test_a_potential_gives_its_known_loss(rng, loss, potential):
@@ -218,6 +226,7 @@ def test_a_potential_gives_its_known_loss(rng, loss, potential):
     oracle.assert_terms(result, z, y, loss)
 
 
+@pytest.mark.slow
 def test_a_potential_with_a_bounded_domain(rng):
     mean, y = rng.uniform(0.1, 5, size=(3, 4, 6)), rng.uniform(0.01, 50, size=6)
     itakura_saito = bvdjax.Bregman(lambda z: -jnp.log(-z).sum())

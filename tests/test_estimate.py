@@ -1,13 +1,15 @@
 """Batches, pairs of trials, masks and error bands."""
 
+import dataclasses
 import itertools
 
 import jax
 import numpy as np
 import oracle
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import slow
 
 import bvdjax
 from bvdjax import Readout, decompose
@@ -29,6 +31,7 @@ def assert_identities(t):
     np.testing.assert_allclose(t.bias - t.ensemble_bias, t.disparity, 1e-9, 1e-12)
 
 
+@settings(max_examples=10)
 @given(cuts=st.lists(st.integers(1, 11), max_size=4, unique=True), seed=st.integers(0, 2**31))
 def test_batches_of_any_sizes_give_the_whole(cuts, seed):
     rng = np.random.default_rng(seed)
@@ -54,7 +57,7 @@ def test_batches_that_do_not_fit_are_refused(rng):
         estimate.add(z[:, :2], y)
 
 
-@pytest.mark.parametrize("trials", [2, 3, 5])
+@pytest.mark.parametrize("trials", [slow(2), slow(3), 5])
 def test_squared_variances_within_pairs(rng, trials):
     z, y = rng.normal(size=(trials, 4, 6, 3)), rng.normal(size=(6, 3))
     pairs = z[: trials // 2 * 2].reshape(-1, 2, 4, 6, 3)
@@ -88,16 +91,21 @@ def test_cross_entropy_within_pairs_is_calibrated_on_all_trials(rng):
     assert same.variance == pytest.approx(0, abs=1e-14)
 
 
-def test_one_trial_and_votes_fall_back_from_pairs(rng):
-    z, y = rng.integers(3, size=(4, 3, 6)), rng.integers(3, size=6)
-    votes = decompose(z, y, "zero_one", pairs=True)
-    assert_same(votes, decompose(z, y, "zero_one"))
+def test_pairs_rescale_a_votes_disagreement_and_leave_its_effects(rng):
+    z, y = rng.integers(3, size=(3, 1, 40)), rng.integers(3, size=40)
+    paired, plain = (decompose(z, y, "zero_one", pairs=pairs) for pairs in (True, False))
+    differ = [(a != b).mean() for a, b in itertools.combinations(z, 2)]
+    assert paired.disagreement == pytest.approx(plain.disagreement * differ[0] / np.mean(differ))
+    assert_same(dataclasses.replace(paired, disagreement=plain.disagreement), plain)
+
+
+def test_one_trial_has_no_pair():
     with pytest.warns(match="one trial"):
-        alone = decompose(z[:1], y, "squared_error", pairs=True)
-    assert (alone.variance, alone.pairs, votes.pairs) == (0, False, False)
+        alone = decompose([[[1.0], [3.0]]], [0.0], "squared_error", pairs=True)
+    assert (alone.risk, alone.variance, alone.pairs) == (4, 0, False)
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("dense", [False, slow(True)])
 def test_a_masked_class_is_as_if_it_were_not_there(rng, dense):
     hidden, kernel, bias = (rng.normal(size=s) for s in [(3, 6, 4), (3, 4, 3), (3, 3)])
     bias[:, 2], y = -np.inf, rng.integers(2, size=6)
@@ -133,7 +141,7 @@ def test_a_class_may_be_masked_in_some_members_only(rng):
         decompose(z, y, "cross_entropy")
 
 
-@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("dense", [False, slow(True)])
 def test_padding_may_hold_anything(rng, dense):
     hidden, kernel = rng.normal(size=(3, 6, 4)), rng.normal(size=(3, 4, 3))
     weights, y = np.array([0, 1, 1, 0, 1, 0]), np.array([-100, 0, 1, 7, 2, -1])
@@ -171,8 +179,8 @@ def coverage(results, name, truth=None):
     return np.mean(abs(values - truth) < 1.96 * errors), np.median(errors) / values.std()
 
 
-@pytest.mark.parametrize("pairs", [False, True])
-@pytest.mark.parametrize("shared", [0.1, 2.0])  # examples, or trials, dominate the error
+@pytest.mark.parametrize("pairs", [slow(False), True])
+@pytest.mark.parametrize("shared", [slow(0.1), 2.0])  # examples, or trials, dominate the error
 def test_standard_errors_cover(rng, pairs, shared):
     def draw():
         common = shared * rng.normal(size=(30, 3, 1)) + 0.5 * rng.normal(size=(30, 3, 60))

@@ -6,6 +6,7 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import slow
 from scipy.special import log_softmax
 
 from bvdjax import Readout, decompose
@@ -47,7 +48,7 @@ def only_shortcuts(monkeypatch):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([0.3, 3, 300]))
 def test_each_example_matches_the_papers_sums(loss, seed, scale):
     readout, y = case(np.random.default_rng(seed), loss, scale=scale)
@@ -60,7 +61,7 @@ def test_each_example_matches_the_papers_sums(loss, seed, scale):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(
     ("trials", "kind"),
-    [(3, "cpu"), pytest.param(2, "accelerator", marks=pytest.mark.slow)],
+    [slow(3, "cpu"), slow(2, "accelerator")],
 )
 def test_every_option_matches_the_whole_tensor(
     rng, loss, trials, kind, only_shortcuts, monkeypatch
@@ -83,6 +84,7 @@ def test_every_option_matches_the_whole_tensor(
     assert_same(ours.standard_error, whole.standard_error)
 
 
+@pytest.mark.slow
 def test_one_trial_with_a_masked_class_and_ranges_that_grow(rng, only_shortcuts):
     (hidden, kernel, bias), y = case(rng, "cross_entropy", trials=1)
     hidden *= np.geomspace(0.01, 1000, EXAMPLES)[:, None]
@@ -99,6 +101,7 @@ def test_one_trial_with_a_masked_class_and_ranges_that_grow(rng, only_shortcuts)
     np.testing.assert_allclose(result.risk, -combiner[np.arange(EXAMPLES), y - 1], 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_trials_that_barely_differ_keep_their_digits(rng, loss):
     readout, y = case(rng, loss)
@@ -112,16 +115,13 @@ def test_trials_that_barely_differ_keep_their_digits(rng, loss):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_second_call_compiles_nothing(rng, loss, caplog):
     decompose(*case(rng, loss), loss)
-    with jax.log_compiles():
-        jax.jit(lambda x: x + 1)(1.0)
-    assert "Compiling" in caplog.text
-    caplog.clear()
     jax.config.update("jax_log_compiles", True)  # for every thread
     try:
         decompose(*case(rng, loss, scale=30), loss)
+        jax.jit(lambda x: x + 1)(1.0)  # shows that a compilation would be seen
     finally:
         jax.config.update("jax_log_compiles", False)
-    assert "Compiling" not in caplog.text
+    assert caplog.text.count("Compiling") == 1
 
 
 @pytest.mark.parametrize("part", Readout._fields)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from oracle import slow
 
 import bvdjax
 from bvdjax import Readout
@@ -31,7 +32,7 @@ def test_zero_one_under_jit(rng):
         )
 
 
-@pytest.mark.parametrize("loss", ["squared_error", "cross_entropy", "poisson"])
+@pytest.mark.parametrize("loss", [slow("squared_error"), "cross_entropy", slow("poisson")])
 @pytest.mark.parametrize("dense", [False, True])
 def test_gradients_match_finite_differences(rng, readout, loss, dense):
     hidden = np.maximum(readout.hidden, 0) / 4  # dead units tie all of their logits
@@ -49,7 +50,7 @@ def test_gradients_match_finite_differences(rng, readout, loss, dense):
     assert slope == pytest.approx((exact(1e-6) - exact(-1e-6)) / 2e-6, rel=1e-3)
 
 
-@pytest.mark.parametrize("classes", [3, 17, 20])
+@pytest.mark.parametrize("classes", [3, slow(17), slow(20)])
 def test_second_derivatives_where_logits_tie(classes):
     def diversity(step):  # two members, either side of a uniform combiner
         return bvdjax.diversity(jnp.stack([step, -step])[None, :, None], loss="cross_entropy")

@@ -15,11 +15,6 @@ TRADES = {
 MOST_CALIBRATION = 4.0
 
 
-def uses_pairs(pairs: bool, loss: Loss, trials: int) -> bool:
-    """Whether variances can be taken within pairs. Two trials that differ cannot hold a vote."""
-    return pairs and trials > 1 and not loss.votes
-
-
 def unbiased_variances(terms: dict[str, Margins]) -> dict[str, Margins]:
     """The terms after Bessel's correction of both variances."""
     trials = len(terms["risk"].by_trial)
@@ -28,34 +23,47 @@ def unbiased_variances(terms: dict[str, Margins]) -> dict[str, Margins]:
     return terms
 
 
-def variances_within_pairs(terms: dict[str, Margins], loss: Loss) -> dict[str, Margins]:
+def within_pairs(terms: dict[str, Margins], loss: Loss) -> dict[str, Margins]:
     """The terms with both variances taken within pairs, and corrected for two trials.
 
     A variance's `by_trial` is then that of its `NEIGHBOURS`, so only its `paired_rows` count.
+
+    Two trials that differ cannot hold a vote, so a vote's effects stay those of all the trials.
+    Its `disagreement` is scaled by how much more often a pair disagrees than any two trials do.
     """
+    if loss.votes:
+        disagreeing = terms["ensemble_neighbours"].by_trial
+        excess = _ratio(paired_rows(disagreeing).mean(), _of_any_two(disagreeing))
+        return terms | {"disagreement": _scaled(terms["disagreement"], excess)}
     for name, neighbours in NEIGHBOURS.items():
         calibration = 1 if loss.quadratic else _calibration(terms[name], terms[neighbours])
         terms = _replaced(terms, name, _scaled(terms[neighbours], 2 * calibration))
     return terms
 
 
-def _calibration(variance: Margins, neighbours: Margins) -> "Array | float":
+def _calibration(variance: Margins, neighbours: Margins) -> Array:
     """How much more spread all the trials show than two at a time do, beyond the squared error's.
 
     Under squared error, the variance of `T` trials is `2 (T - 1) / T` times the mean variance of
     two of them, so this is 1. Where a loss grows more slowly than a square, as cross-entropy does,
     two trials show less than that, and by nearly the same share whether or not their rows overlap.
     """
-    trials, xp = len(variance.by_trial), variance.by_trial.__array_namespace__()
-    if trials == 2:
-        return 1.0
-    paired = paired_rows(neighbours.by_trial)
-    crossed = (neighbours.by_trial.sum() - paired.sum()) / (trials - len(paired))
+    trials = len(variance.by_trial)
+    if_squared = 2 * (trials - 1) / trials * _of_any_two(neighbours.by_trial)
+    return _ratio(variance.by_trial.mean(), if_squared).clip(1 / MOST_CALIBRATION, MOST_CALIBRATION)
+
+
+def _of_any_two(neighbours: Array) -> Array:
+    """The mean over all ways to choose two trials, from each trial's value with the next one."""
+    trials, paired = len(neighbours), paired_rows(neighbours)
+    crossed = (neighbours.sum() - paired.sum()) / (trials - len(paired))
     share_paired = len(paired) / math.comb(trials, 2)
-    any_two = share_paired * paired.mean() + (1 - share_paired) * crossed
-    if_squared = 2 * (trials - 1) / trials * any_two
-    ratio = variance.by_trial.mean() / xp.where(if_squared > 0, if_squared, 1)
-    return xp.clip(ratio, 1 / MOST_CALIBRATION, MOST_CALIBRATION)
+    return share_paired * paired.mean() + (1 - share_paired) * crossed
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    """`a / b`, where `b` is 0 only if `a` is too."""
+    return a / (b + (b == 0))
 
 
 def _scaled(term: Margins, factor: "Array | float") -> Margins:

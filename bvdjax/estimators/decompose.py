@@ -49,6 +49,7 @@ def decompose(
             `trials / (trials - 1)` at the biases' expense. Exact for squared error.
         pairs: Says that trials `2k` and `2k + 1` were trained on disjoint rows. The variances are
             then taken within those pairs, and are already corrected for the number of trials.
+            Under `zero_one` only `disagreement` can be; the effects stay those of all the trials.
         tokens: How many consecutive examples come from one row of the test set. The standard
             errors count a row as one sample.
         progress: Show a progress bar if the work takes more than a few seconds.

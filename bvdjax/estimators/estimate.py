@@ -132,7 +132,7 @@ class Estimate:
     @np.errstate(invalid="ignore", over="ignore")
     def _compute(self, problem: Problem, loss: Loss, by_example: np.ndarray) -> None:
         """Add a batch to the sums, and fill in its terms `by_example`."""
-        pairs = corrections.uses_pairs(self._pairs, loss, problem.shape.trials)
+        pairs = self._pairs and problem.shape.trials > 1
         in_all = max(self._expected or 0, self._examples)
         for examples, block in self._blocks.margins(problem, loss, pairs, in_all):
             self._by_trial = self._by_trial + block.by_trial
@@ -156,16 +156,16 @@ class Estimate:
         total, by_example = weights.sum(), np.concatenate(self._by_example, axis=1)
         margins = map(Margins, self._by_trial / total, self._by_member / total, by_example)
         terms = dict(zip(ROWS, margins))
-        within_pairs = corrections.uses_pairs(self._pairs, self.loss, trials)
-        if within_pairs:
-            terms = corrections.variances_within_pairs(terms, self.loss)
+        pairs = self._pairs and trials > 1
+        if pairs:
+            terms = corrections.within_pairs(terms, self.loss)
         elif self._unbiased:
             terms = corrections.unbiased_variances(terms)
 
         shares, lengths = weights / total, np.concatenate(self._row_lengths)
         rows = np.arange(len(lengths)).repeat(lengths)
         errors = dict.fromkeys(TERMS, UNKNOWN)
-        for name, values in replicates(terms, self.loss, self._pairs).items():
+        for name, values in replicates(terms, self.loss, pairs).items():
             errors[name] = uncertainty(values, np.asarray(terms[name].by_example), shares, rows)
         means = {name: float(terms[name].by_example @ weights / total) for name in TERMS}
         return Decomposition(
@@ -175,7 +175,7 @@ class Estimate:
             trials=trials,
             members=self._by_member.shape[1],
             examples=int(np.count_nonzero(weights)),
-            pairs=within_pairs,
+            pairs=pairs and not self.loss.votes,
             _means=means,
             _uncertainties=errors,
         )

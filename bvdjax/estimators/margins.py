@@ -71,7 +71,7 @@ def margins(problem: Problem, loss: Loss, dtype: DTypeLike, options: Options) ->
             "bias": ensemble.error([centroid]),
             "disparity": ensemble.from_centre([centroid]),
         }
-        if options.pairs:
+        if options.pairs and not loss.votes:
             tables["neighbours"] = ensemble.neighbours(z, from_centroid)
         return tables
 
@@ -126,7 +126,10 @@ class Ensemble:
             "ensemble_variance": variance,
             "disagreement": loss.error_from(self.centre)(combiner) if loss.votes else variance,
         }
-        if pairs:
+        if pairs and loss.votes:  # whether each trial disagrees with the next
+            following = jnp.roll(self.combiner, -1, 1)
+            tables["ensemble_neighbours"] = loss.error_from(following)(combiner)
+        elif pairs:
             tables["ensemble_neighbours"] = self.neighbours(combiner, self.from_centre)
         return tables
 

@@ -111,7 +111,7 @@ def terms(
         member_weights=member_weights,
         groups=groups,
     )
-    pairs = corrections.uses_pairs(pairs, loss, problem.shape.trials)
+    pairs = pairs and problem.shape.trials > 1
     values = _values(problem, loss, per_example, example_weights is not None, pairs)
     return Terms(**{name: values[name] for name in TERMS})
 
@@ -172,6 +172,6 @@ def _values(
     options = Options(ROOM["cpu" if jax.default_backend() == "cpu" else "accelerator"], pairs)
     by_name = margins(problem, loss, dtype, options)
     if pairs:
-        by_name = corrections.variances_within_pairs(by_name, loss)
+        by_name = corrections.within_pairs(by_name, loss)
     tables = {name: jnp.where(shares == 0, 0, term.by_example) for name, term in by_name.items()}
     return tables if per_example else {name: (a * shares).sum() for name, a in tables.items()}
