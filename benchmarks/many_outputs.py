@@ -36,7 +36,7 @@ def compare(loss: str, shape: tuple[int, int, int, int], **options: bool) -> dic
     hidden = rng.standard_normal((trials, examples, members), np.float32)
     kernel = rng.standard_normal((trials, members, outputs), np.float32) / members**0.5
     bias = rng.standard_normal((trials, outputs), np.float32)
-    y = rng.integers(outputs, size=examples)
+    y: np.ndarray = rng.integers(outputs, size=examples)
     y = y if loss == "cross_entropy" else rng.standard_normal((examples, outputs))
     results = {}
 
@@ -47,7 +47,9 @@ def compare(loss: str, shape: tuple[int, int, int, int], **options: bool) -> dic
             readout, y[:count], loss, per_example=by_example, progress=False, **options
         )
 
-    ours = timed(functools.partial(decompose, examples), repeats=loss == "squared_error")
+    ours = timed(
+        functools.partial(decompose, examples), repeats=1 if loss == "squared_error" else 0
+    )
     few = max(32, DIRECT_WORK // (trials * members * outputs))
     with mock.patch.object(methods, "LEAST_MEMBERS", members + 1):
         direct = timed(functools.partial(decompose, few), repeats=1).seconds * examples / few

@@ -105,7 +105,8 @@ def test_one_trial_has_no_pair():
     assert (alone.risk, alone.variance, alone.pairs) == (4, 0, False)
 
 
-@pytest.mark.parametrize("dense", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dense", [False, True])
 def test_a_masked_class_is_as_if_it_were_not_there(rng, dense):
     hidden, kernel, bias = (rng.normal(size=s) for s in [(3, 6, 4), (3, 4, 3), (3, 3)])
     bias[:, 2], y = -np.inf, rng.integers(2, size=6)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oracle import slow
 from scipy.special import log_softmax
 
-from bvdjax import Readout, decompose
+from bvdjax import Readout, decompose, progress
 from bvdjax.estimators import curves, methods, workers
 from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.terms import TERMS
@@ -47,14 +47,30 @@ def only_shortcuts(monkeypatch):
     monkeypatch.setattr(methods.Direct, "margins", arrays_only)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_example_matches_the_papers_sums(rng, loss, only_shortcuts):
+    readout, y = case(rng, loss, scale=3)
+    result = decompose(readout, y, loss, example_weights=np.arange(EXAMPLES) == 0)
+    oracle.assert_terms(result, readout.subpredictors()[:, :, :1], y[:1], loss)
+
+
+def test_long_work_reports_its_progress(rng, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_EVERY", 0)
+    decompose(*case(rng, "cross_entropy"), "cross_entropy", progress=False)
+    assert not capsys.readouterr().err
+    decompose(*case(rng, "cross_entropy"), "cross_entropy")
+    log = capsys.readouterr().err
+    assert "Tabulating the units: 100%" in log
+    assert "Decomposing: 100%" in log
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([0.3, 3, 300]))
-def test_each_example_matches_the_papers_sums(loss, seed, scale):
+def test_each_example_matches_the_whole_tensor(loss, seed, scale):
     readout, y = case(np.random.default_rng(seed), loss, scale=scale)
     result = decompose(readout, y, loss, per_example=True)
-    for name, values in oracle.per_example(readout.subpredictors()[:, :, :1], y[:1], loss).items():
-        assert getattr(result, name)[0] == pytest.approx(values[0], rel=1e-9), name
     assert_same(result, decompose(readout.subpredictors(), y, loss, per_example=True))
 
 

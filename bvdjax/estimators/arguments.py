@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 class Problem(NamedTuple):
     """Checked arguments: a pytree of arrays."""
 
-    predictions: "Readout | Array"  # or [trial, member, example, output]
+    predictions: "Readout | Array"  # an array is [trial, member, example, output]
     targets: "Array | None"  # [example, output], or labels [example, 1]; None for diversity alone
     truth: "Array | None"  # like targets
     example_weights: Array  # [example], on any scale
@@ -36,6 +36,12 @@ class Problem(NamedTuple):
     @property
     def shape(self) -> Shape:
         return shape_of(self.predictions)
+
+    @property
+    def readout(self) -> Readout:
+        """The predictions, for code that serves only a `Readout`."""
+        assert isinstance(self.predictions, Readout)
+        return self.predictions
 
 
 def shape_of(predictions: "Readout | Array") -> Shape:

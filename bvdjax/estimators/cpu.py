@@ -2,7 +2,7 @@
 
 There XLA's own `exp` divides, its `log1p` is not vectorised, its reductions over a leading axis are
 slow, and it recomputes a value in every loop that uses it. These forms are as exact, but are not
-meant to be differentiated. docs/arrays.md gives what each one earns.
+meant to be differentiated. docs/performance.md gives what each one earns.
 """
 
 import functools

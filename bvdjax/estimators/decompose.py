@@ -92,7 +92,7 @@ def explain_not_finite(problem: Problem, loss: Loss) -> NoReturn:
     z, counts = problem.predictions, np.asarray(problem.example_weights > 0)
     masks = loss.takes_labels
 
-    def check(name: str, array: ArrayLike, ignored: np.ndarray | bool) -> None:
+    def check(name: str, array: ArrayLike, ignored: ArrayLike) -> None:
         checks.finite(name, np.where(ignored, 0, array))
 
     if isinstance(z, Readout):

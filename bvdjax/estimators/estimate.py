@@ -110,7 +110,7 @@ class Estimate:
             bar = Bar(self._expected or len(weights), "Decomposing", self._progress)
             self._bar = self._open_bars.enter_context(bar)
         self._examples += len(weights)
-        self._bar.skip(len(weights) - np.count_nonzero(weights))
+        self._bar.skip(len(weights) - int(np.count_nonzero(weights)))
         by_example = np.zeros((len(ROWS), len(weights)))
         if problem is not None:
             self._compute(problem, loss, by_example)

@@ -1,7 +1,7 @@
 """The estimator: each term of appendix B.1, by trial, by member and by example."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ NEIGHBOURS = {"variance": "neighbours", "ensemble_variance": "ensemble_neighbour
 
 # Terms by name, as `[trial, example]`. A term that the trials have in common has a single row.
 Tables = dict[str, jax.Array]
+AnyArray = TypeVar("AnyArray", bound=Array)
 
 
 class Options(NamedTuple):
@@ -151,7 +152,7 @@ def sum_over_examples(problem: Problem, dtype: DTypeLike) -> Callable[[jax.Array
     return lambda table: jnp.broadcast_to((table * weights).sum(1), problem.shape.trials)
 
 
-def paired_rows(table: Array) -> Array:
+def paired_rows(table: AnyArray) -> AnyArray:
     """Of a table of `NEIGHBOURS`, the row of each complete pair."""
     return table[:-1:2]
 

@@ -45,15 +45,17 @@ def directly(block: Problem, loss: Loss, options: Options) -> Margins:
 def _by_shortcut(
     block: Problem, layer: LastLayer, known: PyTree, shortcut: type, loss: Loss, options: Options
 ) -> tuple[Margins, jax.Array]:
-    block = block._replace(predictions=Readout(block.predictions, layer.kernel))
-    hidden = loss.arithmetic.stored(block.predictions[0].transpose(2, 0, 1)).astype(jnp.float64)
+    """`block.predictions` holds only the activations, as the weights are already on the device."""
+    readout = Readout(block.predictions, layer.kernel)
+    block = block._replace(predictions=readout)
+    hidden = loss.arithmetic.stored(readout.hidden.transpose(2, 0, 1)).astype(jnp.float64)
     terms, inexact = margins_from_potentials(
         block, layer, shortcut(hidden, layer, known, loss), loss, options
     )
     return _stacked(terms), inexact
 
 
-def _logit_layer(kernel: jax.Array, bias: jax.Array | None, loss: Loss) -> LastLayer:
+def _logit_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
     """What all of a member's logits share changes no term, but would eat digits."""
     layer = last_layer(kernel, bias, loss)
     return layer._replace(kernel=layer.kernel - layer.kernel[..., :1])
@@ -123,26 +125,27 @@ class ByPotentials(Direct):
 
     def __init__(self, problem: Problem, loss: Loss, options: Options, workers: Workers) -> None:
         super().__init__(problem, loss, options, workers)
-        self.weights = problem.predictions[1:]
+        self.weights = _weights(problem)
         self.layers = [
             workers.run(self.make_layer, *self.weights, place=place, loss=loss)
             for place in range(len(workers.places))
         ]
 
     def suits(self, problem: Problem, loss: Loss) -> bool:
-        return all(map(_same, self.weights, problem.predictions[1:]))
+        return all(map(_same, self.weights, _weights(problem)))
 
     def block_sizes(self, problem: Problem) -> tuple[int, int]:
         trials, members, _, outputs = problem.shape
         fits = self._fitting(trials * (members + outputs))
-        return min(fits, 128) if self.workers.kind == "cpu" else fits, fits
+        quick = min(fits, 128) if self.workers.kind == "cpu" else fits
+        return quick, fits
 
     def known(self, hidden: Array) -> PyTree:
         """What the shortcut needs besides the activations and the weights."""
         raise NotImplementedError
 
     def margins(self, block: Problem, place: int) -> Margins:
-        hidden = block.predictions[0]
+        hidden = block.readout.hidden
         stacked, inexact = jax.device_get(
             self.workers.run(
                 _by_shortcut,
@@ -156,6 +159,10 @@ class ByPotentials(Direct):
             )
         )
         return super().margins(block, place) if inexact else stacked
+
+
+def _weights(problem: Problem) -> tuple[Array, "Array | None"]:
+    return problem.readout.kernel, problem.readout.bias
 
 
 def _same(a: "Array | None", b: "Array | None") -> bool:
@@ -188,13 +195,15 @@ class ByTables(ByPotentials):
         self.curves = Curves(self.layers[0], self.loss, workers)
 
     def prepare(self, problem: Problem, progress: bool) -> None:
-        hidden = np.asarray(problem.predictions[0])
+        hidden = np.asarray(problem.readout.hidden)
         counts = np.asarray(problem.example_weights > 0)
         lowest, highest = np.empty((2, len(hidden), hidden.shape[2]))
         for trial, activations in enumerate(hidden):
             activations = activations if counts.all() else activations[counts]
             lowest[trial], highest[trial] = activations.min(0), activations.max(0)
-        self.curves.cover(*np.nan_to_num([lowest, highest], posinf=0, neginf=0), progress)
+        # An activation that is not finite needs no table, since its terms are NaN anyway.
+        lowest, highest = np.nan_to_num([lowest, highest], posinf=0, neginf=0)
+        self.curves.cover(lowest, highest, progress)
 
     def block_sizes(self, problem: Problem) -> tuple[int, int]:
         quick, fits = super().block_sizes(problem)

@@ -79,13 +79,14 @@ def margins_from_potentials(
     """What `margins` gives, and whether cancellation has left too few digits of it."""
     (trials, count, _, _), shares = block.shape, member_shares(block, jnp.float64)
     over_examples = sum_over_examples(block, jnp.float64)
-    hidden = jnp.asarray(block.predictions[0], jnp.float64)
+    hidden = jnp.asarray(block.readout.hidden, jnp.float64)
     products = loss.arithmetic.stored(loss.arithmetic.stored(hidden * shares) @ layer.kernel)
 
     tables = _of_combiner(products, block, layer, shortcut, loss, options)
     mean_potential = loss.arithmetic.sum(shares[:, None, None] * shortcut.potentials)
     tables["diversity"] = mean_potential - tables.pop("potential")
-    tables["variance"], by_member = jnp.zeros_like(mean_potential), {}
+    tables["variance"] = jnp.zeros_like(mean_potential)
+    by_member: Tables = {}
     if trials > 1:
         walk = Walk(shares, max(1, min(count, options.room // shortcut.values)), loss)
         variances, notes = walk.mean(
