@@ -210,7 +210,7 @@ def test_soft_targets_and_noise(rng):
 @pytest.mark.parametrize(
     ("loss", "potential"),
     [
-        ("squared_error", lambda z: z @ z / 4),
+        slow("squared_error", lambda z: z @ z / 4),
         slow("cross_entropy", jax.nn.logsumexp),
         slow("poisson", lambda z: jnp.exp(z).sum()),
     ],
@@ -233,6 +233,7 @@ def test_a_potential_with_a_bounded_domain(rng):
         decompose(-1 / mean, -y, itakura_saito)
 
 
+@pytest.mark.slow
 def test_zero_one_takes_any_labels_weights_and_a_rule_for_ties():
     votes = np.array([[["dog"], ["cat"]]] * 2)
     assert decompose(votes, ["cat"], "zero_one").risk == 0

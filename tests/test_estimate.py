@@ -197,6 +197,7 @@ def test_standard_errors_cover(rng, pairs, shared):
         assert 0.85 < width < 1.6, name
 
 
+@pytest.mark.slow
 def test_bands_cover_a_skewed_loss(rng):
     errors = [rng.lognormal(0, 0.8, size=300) for _ in range(400)]
     results = [decompose(np.zeros((3, 1, 300)), y, "squared_error") for y in errors]
