@@ -67,6 +67,7 @@ def one_by_one(net, h):
         (lambda net, h: torch.einsum("nm,cm->nc", h, net.head.weight) + net.head.bias, 1, None),
         (lambda net, h: (net.head(h).mul_(3), net.value(h)), 3, None),
         (lambda net, h: {"value": net.value(h), "policy": net.head(h)}, 1, "policy"),
+        (lambda net, h: nn.Softmax(1)(net.head(h)), 1, None),
         (one_by_one, 1, None),
     ],
 )
@@ -76,8 +77,9 @@ def test_what_follows_the_head_is_folded_in(tail, scale, output):
     oracle.assert_terms(result, scale * members(nets), Y, SOFTMAX, rtol=1e-4)
 
 
-def test_a_binary_logit_stands_for_two_classes():
-    nets = [Net(seed, lambda net, h: net.head(h).squeeze(), outputs=1) for seed in range(2)]
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Sigmoid()])
+def test_a_binary_logit_stands_for_two_classes(after):
+    nets = [Net(seed, lambda net, h: after(net.head(h)).squeeze(), outputs=1) for seed in range(2)]
     result = bvdjax.decompose_model(nets[0], nets, X, (Y % 2).float(), SOFTMAX)
     oracle.assert_terms(result, members(nets) * [0, 1], Y % 2, SOFTMAX, rtol=1e-4)
 
@@ -85,7 +87,8 @@ def test_a_binary_logit_stands_for_two_classes():
 @pytest.mark.parametrize(
     ("tail", "message"),
     [
-        (lambda net, h: net.head(h).softmax(1), "does not reproduce"),
+        (lambda net, h: net.head(h).softmax(0), "does not reproduce"),
+        (lambda net, h: net.head(h).sigmoid(), "does not reproduce"),
         (lambda net, h: net.head(h).relu(), "does not reproduce"),
         (lambda net, h: net.head(h) + h[:, :3], "does not reproduce"),
         (lambda net, h: net.head(h).argmax(1), "does not come from a linear layer"),

@@ -113,12 +113,12 @@ def test_under_zero_one_the_risk_is_the_test_error(y):
     assert result.bias == pytest.approx(np.mean(majority != Y))
 
 
-def test_a_binary_logit_votes_by_its_sign_and_a_probability_is_refused():
-    layers, trials = [nn.Dense(5), nn.tanh, nn.Dense(1)], [trial(seed, 1) for seed in range(3)]
-    result = bvdjax.decompose_model(nn.Sequential(layers), trials, X, Y % 2, "zero_one")
+@pytest.mark.parametrize("after", [[], [nn.sigmoid]], ids=["logit", "probability"])
+def test_a_binary_logit_votes_by_its_sign(after):
+    net = nn.Sequential([nn.Dense(5), nn.tanh, nn.Dense(1), *after, lambda z: [0 * z, z]])
+    trials = [trial(seed, 1) for seed in range(3)]
+    result = bvdjax.decompose_model(net, trials, X, Y % 2, "zero_one", output=1)
     assert result.risk == pytest.approx(np.mean((units(trials).mean(1)[..., 0] > 0) != Y % 2))
-    with pytest.raises(ValueError, match=r"sigmoid|logistic"):
-        bvdjax.decompose_model(nn.Sequential([*layers, nn.sigmoid]), trials, X, Y % 2, "zero_one")
 
 
 def test_labels_are_one_hot_encoded_under_squared_error():

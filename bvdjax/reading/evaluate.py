@@ -1,6 +1,7 @@
 """From trained models to their terms, outputs and readouts."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import CrossEntropy, Loss, get_loss
 from bvdjax.estimators.readout import Readout
 from bvdjax.models.adapters import as_model
+from bvdjax.models.outputs import Choice
 from bvdjax.reading.batches import TestSet, as_test_set, count_rows
 from bvdjax.reading.ensembles import decompose_ensembles
 from bvdjax.reading.jax_models import JaxReader, stacked
@@ -39,7 +41,7 @@ def decompose_model(
     pairs: bool = False,
     depth: int = 1,
     ensemble: int | None = None,
-    output: object = None,
+    output: Choice = None,
     progress: bool = True,
 ) -> Decomposition:
     """Split the risk of models that you trained yourself into bias + variance - diversity.
@@ -74,8 +76,8 @@ def decompose_model(
             variances are then taken within those pairs.
         depth: The members are the inputs of this linear layer, counted from the end.
         ensemble: So many consecutive trials form a deep ensemble, whose members are whole networks.
-        output: For a PyTorch model that returns several values: the key or index of the one to
-            use, or a function that picks it. By default `"logits"`, or the first of a tuple.
+        output: For a model that returns several values: the key or index of the one to use, or a
+            function that picks it.
         progress: Show a bar if the work takes more than a few seconds.
 
     Returns:
@@ -117,7 +119,7 @@ def decompose_model(
 
 @contextlib.contextmanager
 def _reading(
-    model: UserModel, parameters: PyTree, test_set: TestSet, loss: Loss, output: object
+    model: UserModel, parameters: PyTree, test_set: TestSet, loss: Loss, output: Choice
 ) -> Iterator[tuple[Reader, TestSet]]:
     """The reader for this model's library, and the test set as that library means it."""
     torch = sys.modules.get("torch")  # whoever has a PyTorch module has imported it
@@ -127,13 +129,10 @@ def _reading(
         with torch_models.forked_generators(model):
             reader = torch_models.TorchReader(model, parameters, loss, output)
             yield reader, hugging_face.aligned(model, test_set)
-    elif output is not None:
-        raise ValueError(
-            "Here output= is for PyTorch models. For others, leave it out and wrap the model in "
-            "its adapter, as in from_linen(module, output=0)."
-        )
     else:
         jax_model = as_model(model, loss)
+        if output is not None:
+            jax_model = dataclasses.replace(jax_model, output=output)
         yield JaxReader(jax_model, stacked(jax_model, parameters)), test_set
 
 

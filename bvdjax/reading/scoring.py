@@ -123,8 +123,8 @@ class Scoring:
                 "loss='squared_error'."
             )
         if outputs.shape[-1] == 2 and not outputs[..., 0].any():
-            # One output z is being read as the logits (0, z), which is wrong after a sigmoid.
-            # Reading the members refuses such a model.
+            # One output z is being read as the logits (0, z), which is wrong if it is a
+            # probability in a form that was not recognised. Reading the members refuses that.
             next(self._reader.members(batch.x))
 
 

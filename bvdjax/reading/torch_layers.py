@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+SOFTMAXES = (functional.softmax, torch.softmax, torch.Tensor.softmax)
+SIGMOIDS = (functional.sigmoid, torch.sigmoid, torch.Tensor.sigmoid)
 
 Function = Callable[..., torch.Tensor]
 
@@ -77,6 +79,40 @@ class Watch(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and result._base is None:  # a view takes no memory
             self.largest = max(self.largest, result.numel() * result.element_size())
         return result
+
+
+class LogitsWatch(TorchFunctionMode):
+    """A context that remembers the last softmax over classes, or sigmoid of a single value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __torch_function__(
+        self,
+        function: Function,
+        types: Collection[type],
+        args: Sequence = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if function in SOFTMAXES and args:
+            axis = args[1] if len(args) > 1 else kwargs.get("dim")
+            if axis in (-1, result.ndim - 1) or (axis is None and result.ndim == 2):
+                self._last = args[0], result
+        elif function in SIGMOIDS and args and (result.ndim < 2 or result.shape[-1] == 1):
+            self._last = args[0], result
+        return result
+
+    def logits_of(self, z: torch.Tensor) -> torch.Tensor:
+        """The logits behind `z` if it holds those probabilities unchanged, or else `z` itself."""
+        if self._last is None:
+            return z
+        logits, probabilities = self._last
+        is_view = z._base is probabilities and z.numel() == logits.numel() and z.is_contiguous()
+        is_unchanged = (z is probabilities or is_view) and probabilities._version == 0
+        return logits.reshape(z.shape) if is_unchanged else z
 
 
 def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> Layer | None:

@@ -20,9 +20,9 @@ from bvdjax.types import Inputs
 MOST_CHECKED_VALUES = 2**22  # of a batch's outputs
 MISFIT = (
     "The last linear layer does not reproduce the model's output, so something follows it that is "
-    "no fixed scale, bias or mean pool: a softmax, a sigmoid, a max pool or a second branch. Make "
-    "the model return that layer's raw output, or choose another of its outputs with output=. "
-    "A log_softmax needs loss='cross_entropy', and an adapter on that layer must be merged in."
+    "no fixed scale, bias or mean pool: an activation, a max pool or a second branch. Make the "
+    "model return that layer's raw output, or choose another of its outputs with output=. A final "
+    "softmax or single sigmoid needs loss='cross_entropy'. Merge any adapter into that layer."
 )
 
 

@@ -55,7 +55,7 @@ class TorchReader:
     ) -> None:
         if not isinstance(parameters, list | tuple | Iterator | torch.nn.ModuleList):
             parameters = [model if parameters is None else parameters]
-        self._trials = [Trial(model, weights, output) for weights in parameters]
+        self._trials = [Trial(model, weights, output, loss.takes_labels) for weights in parameters]
         if not self._trials:
             raise ValueError("parameters is empty. Pass a module or a state dict for each trial.")
         self.trials, self._loss = len(self._trials), loss
@@ -88,7 +88,7 @@ class TorchReader:
         """The members on some rows at a time: a `Readout`, or an array if `depth` is over 1."""
         x = _inputs(x)
         if not self._heads and (depth == 1 or self._loss.takes_labels):
-            self._measure_heads(x)  # which at any depth refuses probabilities in place of logits
+            self._measure_heads(x)  # which at any depth refuses outputs that are no logits
         if depth == 1:
             return (Readout(h, *self._last_layer) for h in self._spans(1, self._hidden_units, x))
         heads, layers = self._layers(x, depth=1), self._layers(x, depth)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from bvdjax import checks
+from bvdjax.reading.torch_layers import LogitsWatch
 from bvdjax.types import Inputs
 
 State = dict[str, torch.Tensor]
@@ -23,9 +24,12 @@ class Trial:
         model: The user's model.
         weights: A module, which is run itself, or a state dict for `model`.
         output: Chooses among several outputs, as in `decompose_model`.
+        logits: Whether to leave out a final softmax, or the sigmoid of a single output.
     """
 
-    def __init__(self, model: torch.nn.Module, weights: object, output: object) -> None:
+    def __init__(
+        self, model: torch.nn.Module, weights: object, output: object, logits: bool
+    ) -> None:
         if not isinstance(weights, torch.nn.Module | Mapping):
             raise ValueError(
                 f"parameters holds a {type(weights).__name__}. For a PyTorch model, pass a list "
@@ -36,7 +40,8 @@ class Trial:
             raise ValueError(
                 "A TorchScript module hides its layers. Pass the module that it was made from."
             )
-        self._output, self._own = output, _tensors(self._module)
+        self._output, self._logits = output, logits
+        self._own = _tensors(self._module)
         self._state = _fitted(self._module, weights) if isinstance(weights, Mapping) else {}
         first = next(iter((self._own or {"": torch.zeros(())}).values()))
         if first.is_meta and self._state:
@@ -72,8 +77,10 @@ class Trial:
         """The chosen output on a batch."""
         x = map_tensors(self._as_input, x)
         args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
-        outputs = torch.func.functional_call(self._module, self._placed or {}, args, kwargs)
-        return _chosen(outputs, self._output)
+        watch = LogitsWatch()
+        with watch if self._logits else contextlib.nullcontext():
+            outputs = torch.func.functional_call(self._module, self._placed or {}, args, kwargs)
+        return watch.logits_of(_chosen(outputs, self._output))
 
     def _as_input(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
