@@ -78,5 +78,7 @@ def step_seconds(recipe: bvdjax.Recipe, width: int) -> float:
         trainer.prepare()
         return timed(lambda: trainer.run(Checkpoints(), lambda report: None), repeats=1).seconds
 
-    added = seconds(1 + more) - seconds(1)
-    return added / (more * steps_per_epoch(trainer)) * recipe.trials / trials
+    short, long = seconds(1), seconds(1 + more)
+    # A busy machine can spoil the difference. The whole run, start included, is an upper bound.
+    per_epoch = (long - short) / more if long > 1.5 * short else long / (1 + more)
+    return per_epoch / steps_per_epoch(trainer) * recipe.trials / trials
