@@ -1,7 +1,7 @@
 """What a model takes in operations and memory, read off its traced program."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 from jax.extend import core
@@ -50,10 +50,12 @@ def _flops(jaxpr: core.Jaxpr) -> float:
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         total += repeats * sum(map(_flops, core.jaxprs_in_params(equation.params)))
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
-            weights, axes = equation.invars[1].aval, equation.params["dimension_numbers"]
+            operands = equation.invars[1].aval, equation.outvars[0].aval
+            weights, result = (cast(jax.core.ShapedArray, aval) for aval in operands)
+            axes = equation.params["dimension_numbers"]
             if equation.primitive.name == "dot_general":
                 summed = math.prod(weights.shape[axis] for axis in axes[0][1])
             else:
                 summed = weights.size // weights.shape[axes.rhs_spec[0]]
-            total += 2 * equation.outvars[0].aval.size * summed
+            total += 2 * result.size * summed
     return total

@@ -120,4 +120,4 @@ def targets(
     total = math.prod(lead)
     weights = checked_weights("weights", weights.repeat(total // weights.size), total)
     y = checked_targets("y", y.reshape(total, *y.shape[len(lead) :]), loss, outputs, weights)
-    return y.reshape(rows, total // rows, -1), weights.reshape(rows, -1)
+    return y.reshape(rows, total // rows, -1), np.reshape(weights, (rows, -1))

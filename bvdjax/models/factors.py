@@ -111,11 +111,10 @@ def _after(step: Step, parts: list[Factors]) -> Factors:
         return _sum([first, parts[1] if name == "add" else _negated(parts[1])])
     if name == "neg":
         return _negated(first)
-    if name == "mul":
-        active, constant = parts if first.branches else reversed(parts)
-        return _scaled(active, constant.bias)
-    if name == "div":
-        return _scaled(first, 1 / parts[1].bias)
+    if name in ("mul", "div"):
+        active, (_, scale) = parts if first.branches else reversed(parts)
+        assert scale is not None
+        return _scaled(active, scale if name == "mul" else 1 / scale)
     if name == "transpose":
         return _transposed(first, params["permutation"])
     is_reshape = name in layers.RESHAPES and math.prod(before) == math.prod(after)
@@ -286,7 +285,9 @@ def _sliced(factors: Factors, cuts: dict[int, slice]) -> Factors:
 def _reshaped(factors: Factors, before: Sequence[int], after: Sequence[int]) -> Factors:
     # The shapes fall into groups of axes that hold the same entries, and end at the same strides.
     ends = [np.cumprod(shape, dtype=int) for shape in (before, after)]
-    old_groups, new_groups = (np.searchsorted(np.intersect1d(*ends), end) for end in ends)
+    old_groups, new_groups = (
+        np.searchsorted(np.intersect1d(ends[0], ends[1]), end) for end in ends
+    )
 
     def reshape(array: jax.Array) -> jax.Array:
         varying = {group for group, size in zip(old_groups, array.shape) if size > 1}

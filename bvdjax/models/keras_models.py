@@ -155,7 +155,7 @@ def _drawn_afresh(model: UserModel, key: jax.Array) -> list[jax.Array]:
     weights = []
     for index, variable in enumerate(model.trainable_variables):
         initializer = copy.copy(initializers.get(id(variable)))
-        if hasattr(initializer, "seed"):
+        if initializer is not None and hasattr(initializer, "seed"):
             initializer.seed = Seed(jax.random.fold_in(key, index))
             weights.append(initializer(variable.shape, variable.dtype))
         else:

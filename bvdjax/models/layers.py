@@ -77,7 +77,7 @@ def varying_side(product: Step) -> int:
 def uncast(value: Value) -> Value:
     """The floating-point array that `value` is a copy of, perhaps in another precision."""
     while (step := value.made_by(*IDENTITIES)) and _is_float(step.inputs[0]):
-        value = step.inputs[value.origin.step.outputs.index(value.origin)]
+        value = step.inputs[step.outputs.index(value.origin)]
     return value
 
 
@@ -182,12 +182,12 @@ def find_head(output: Value, path: str | None = None) -> Layer:
             "around that layer, or a log_softmax follows it. Join a skip connection to the layer's "
             "input with jnp.concatenate. For a log_softmax, pass loss='cross_entropy'."
         )
-    if not any(step.contains(*PRODUCTS) for step in steps_behind([output]) if step.outputs):
+    if not steps or not any(step.contains(*PRODUCTS) for step in steps_behind([output])):
         raise ValueError(
             "The model's output comes from no matrix product or convolution of its inputs, so it "
             "has no last layer. Write that layer as hidden @ kernel."
         )
-    step = steps[0] if steps else output.origin.step
+    step = steps[0]
     if step.name in ("cond", "while", "pallas_call", "shard_map") and step.contains(*PRODUCTS):
         raise ValueError(
             f"The model's last linear layer is inside a {step.name}. Apply it afterwards, or "

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -68,10 +69,10 @@ def _network(network: Network, start: Variables | None) -> Model:
         return arrays[0]
 
     def last_layer(variables: Variables, x: Inputs) -> Readout:
-        return network.apply(variables, one_array(x), method="readout")
+        return cast(Readout, network.apply(variables, one_array(x), method="readout"))
 
     return Model(
-        lambda key, x: _started_from(start, network.init(key, one_array(x))),
+        lambda key, x: _started_from(start, dict(network.init(key, one_array(x)))),
         lambda variables, x, key, training: (network.apply(variables, one_array(x)), variables),
         _adopt,
         last_layer=last_layer,
@@ -151,7 +152,7 @@ def _shapes(tree: PyTree) -> list[tuple[int, ...]]:
     return [leaf.shape for leaf in jax.tree.leaves(tree)]
 
 
-def _fields(owner: object) -> dict[str, object]:
+def _fields(owner: PyTree) -> dict[str, object]:
     """A module's fields, and those of a configuration in one of them, as in `"config.mode"`."""
     fields = {}
     for field in dataclasses.fields(owner):
@@ -165,7 +166,9 @@ def _fields(owner: object) -> dict[str, object]:
 
 def _with_field(owner: PyTree, path: str, value: object) -> PyTree:
     name, _, rest = path.partition(".")
-    change = {name: _with_field(getattr(owner, name), rest, value) if rest else value}
+    change: dict[str, PyTree] = {
+        name: _with_field(getattr(owner, name), rest, value) if rest else value
+    }
     return (
         owner.clone(**change)
         if isinstance(owner, nn.Module)

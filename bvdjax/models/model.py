@@ -114,7 +114,7 @@ class Model:
         if layout.has_readout:
             z, (hidden, kernel, bias) = self.readout(variables, x)
             flat = Readout(hidden.reshape(-1, len(kernel)), kernel, bias)
-            return z, flat.subpredictors().reshape(-1, *z.shape)
+            return z, jnp.reshape(flat.subpredictors(), (-1, *z.shape))
 
         def of_row(row: Inputs) -> jax.Array:
             batch = jax.tree.map(lambda array: array[None], row)
@@ -149,8 +149,8 @@ class Model:
     def _run(
         self, variables: Variables, x: Inputs, key: jax.Array | None
     ) -> tuple[jax.Array, Variables]:
-        if self.trusted:
-            return self.forward(variables, x, key, key is not None)
+        if self.trusted and key is not None:
+            return self.forward(variables, x, key, True)
         traced = self._trace(variables, x, key)
         return traced.program.run((traced.output, traced.variables))
 

@@ -51,7 +51,7 @@ def from_nnx(
 
 @cached
 def _adapt(
-    builder: Callable[[PyTree], UserModel] | None, parts: PyTree, switches: Switches | None
+    builder: Callable[..., UserModel] | None, parts: PyTree, switches: Switches | None
 ) -> Model:
     from flax import nnx
 

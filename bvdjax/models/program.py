@@ -5,11 +5,12 @@ Every JAX library traces to the same primitives, so nothing here knows which one
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import cast
 
 import jax
 from jax.extend import core
 
-from bvdjax.types import Array, Inputs, PyTree, Variables
+from bvdjax.types import ArrayLike, Inputs, PyTree, Variables
 
 # What a value may be computed from. A weight is also named by its path, as in "head/kernel".
 INPUTS, KEY, WEIGHTS = "<inputs>", "<key>", "<weights>"
@@ -34,7 +35,7 @@ class Value:
     sources: frozenset[str] = frozenset()
     step: "Step | None" = None
     inner: "Value | None" = None
-    array: "Array | None" = None
+    array: ArrayLike = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,14 +115,15 @@ class Program:
 
     def _add(self, traced: PyTree, arguments: list[Value], call: Step | None) -> list[Value]:
         """Add the steps of a jaxpr, which may be closed over constants, and give its results."""
-        jaxpr = getattr(traced, "jaxpr", traced)
+        jaxpr: PyTree = getattr(traced, "jaxpr", traced)
         values = dict(zip(jaxpr.invars, arguments))
         for variable, array in zip(jaxpr.constvars, getattr(traced, "consts", ())):
             values[variable] = Value(variable.aval, array=array)
 
         def read(atom: core.Var | core.Literal) -> Value:
-            is_literal = isinstance(atom, core.Literal)
-            return Value(atom.aval, array=atom.val) if is_literal else values[atom]
+            if isinstance(atom, core.Literal):
+                return Value(cast(jax.core.ShapedArray, atom.aval), array=atom.val)
+            return values[atom]
 
         for equation in jaxpr.eqns:
             step = Step(equation, [read(atom) for atom in equation.invars], call)

@@ -55,7 +55,8 @@ class Modes:
         fields: Mapping[str, object],
         stated: Switches | None,
     ) -> None:
-        self._call, self._parameters = with_own_axes(call), parameters
+        self._call: Call = with_own_axes(call)
+        self._parameters = parameters
         defaults = {**fields, **{name: p.default for name, p in parameters.items()}}
         switches = {}
         for name, value in defaults.items():
@@ -96,7 +97,7 @@ class Modes:
         """How many random draws and updates of state a pass makes."""
         values = self.values(training, more)
         try:
-            program = Program(lambda *a: self._call(*a, training, values), *arguments)
+            program = Program(lambda v, x, key: self._call(v, x, key, training, values), *arguments)
         except ModifyScopeVariableError:
             return 1
         returned, variables = program.results
