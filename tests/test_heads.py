@@ -192,7 +192,7 @@ def test_a_head_without_a_readout_is_decomposed_all_the_same():
     def apply(p, x):
         return jnp.einsum("ntm,tmc->ntc", jnp.tanh(x @ p["u"]), p["t"])
 
-    y, trials = np.arange(28).reshape(7, 4) % 3, [P, P | {"t": -P["t"]}]
+    y, trials = np.arange(28).reshape(7, 4) % 3, [P, P | {"t": P["t"][::-1]}]
     result = bvdjax.decompose_model(apply, trials, X, y, "cross_entropy")
     expected = [split(H, p["t"]).reshape(5, 28, 3) for p in trials]
     oracle.assert_terms(result, expected, y.ravel(), "cross_entropy", rtol=1e-4)
