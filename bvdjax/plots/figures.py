@@ -172,13 +172,13 @@ def _having(sources: Sequence[Source], columns: Sequence[str]) -> list[Source]:
     return [source for source in sources if all(map(source.has, columns))]
 
 
-def _wrapped_panels(count: int) -> tuple[Figure, list[Axes]]:
+def _wrapped_panels(count: int) -> tuple[Figure, np.ndarray]:
     """Up to `MOST_SLICES` panels, at most four to a row."""
     count = min(count, MOST_SLICES)
     figure, axes = style.panels(-(-count // 4), min(count, 4))
     for unused in axes[count:]:
         unused.remove()
-    return figure, list(axes[:count])
+    return figure, axes[:count]
 
 
 def _admit_missing_slices(figure: Figure, count: int) -> None:

@@ -108,9 +108,9 @@ def _paint(ax: Axes, cells: np.ndarray, unit: str) -> None:
 
 
 def _number(ax: Axes, mesh: QuadMesh, cells: np.ndarray) -> None:
-    for row, column in np.argwhere(np.isfinite(cells)):
+    for row, column in np.argwhere(np.isfinite(cells)).tolist():
         value = cells[row, column]
-        colour = "black" if mesh.norm(value) > 0.55 else "white"
+        colour = "black" if np.asarray(mesh.norm(value)) > 0.55 else "white"
         ax.text(column, row, f"{value:.3g}", ha="center", va="center", fontsize=7, color=colour)
 
 

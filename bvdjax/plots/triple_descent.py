@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
 
 from bvdjax.plots import style
 from bvdjax.plots.random_features import SYMMETRIC, Study
@@ -157,9 +156,9 @@ def save_figures(run: Run) -> list[Path]:
     return paths
 
 
-def _blend(r: float, t: Array) -> Array:
+def _blend(r: float, t: Array) -> np.ndarray:
     """An activation of variance 1 and linearity r."""
-    return np.sqrt(r) * t + np.sqrt((1 - r) / coefficients("abs").eta) * abs(t)
+    return np.sqrt(r) * np.asarray(t) + np.sqrt((1 - r) / coefficients("abs").eta) * np.abs(t)
 
 
 def _peaks(ax: Axes, psi1: float) -> None:
@@ -171,7 +170,7 @@ def _peaks(ax: Axes, psi1: float) -> None:
         )
 
 
-def _phase(ax: Axes, activation: str, curve: dict[str, ArrayLike], title: str) -> QuadMesh:
+def _phase(ax: Axes, activation: str, curve: dict[str, float | np.ndarray], title: str) -> QuadMesh:
     """Colour a panel by the limiting test error over N/D and P/D."""
     error = limit(activation, **curve | {"psi1": RATIOS[:, None], "psi2": RATIOS}).test_error
     ax.set(xscale="log", yscale="log", xlabel="samples, N/D", ylabel="features, P/D", title=title)

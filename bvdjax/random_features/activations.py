@@ -20,7 +20,7 @@ NAMED: dict[str, Elementwise] = {
     "linear": lambda t: t,
     "tanh": lambda t: t.__array_namespace__().tanh(t),
     "relu": lambda t: t * (t > 0),
-    "abs": lambda t: abs(t),
+    "abs": lambda t: t.__array_namespace__().abs(t),
 }
 
 

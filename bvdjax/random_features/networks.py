@@ -49,10 +49,10 @@ class Perceptron:
         count = _weight_count(self.sizes)
         return _as_layers(jax.random.uniform(key, (count,), x.dtype, -1, 1), self.sizes)
 
-    def readout(self, layers: Layers, x: Array) -> tuple[Array, Array, Array]:
+    def readout(self, layers: Layers, x: Array) -> tuple[jax.Array, ...]:
         for kernel, bias in layers[:-1]:
             x = self.activation(_dense(x, kernel, bias))
-        return x, *layers[-1]
+        return tuple(jnp.asarray(array) for array in (x, *layers[-1]))
 
     def apply(self, layers: Layers, x: Array) -> Array:
         return _dense(*self.readout(layers, x))

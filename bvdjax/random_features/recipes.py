@@ -5,7 +5,6 @@ import math
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bvdjax import checks
 from bvdjax.random_features.activations import NAMED
@@ -13,7 +12,7 @@ from bvdjax.random_features.theory import best_ridge
 from bvdjax.training.settings import setting
 
 # A curve's name, and the arguments that give it in `limit` and in `simulate`.
-Curves: TypeAlias = dict[str, dict[str, ArrayLike]]
+Curves: TypeAlias = dict[str, dict[str, float | np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class WidthSweep:
 
     def curves(self, psi1: float | np.ndarray) -> Curves:
         """The settings of each curve at these values of P/D."""
-        base: dict[str, ArrayLike] = {"psi1": psi1, "psi2": self.psi2, "noise": self.noise}
+        base: dict[str, float | np.ndarray] = {"psi1": psi1, "psi2": self.psi2, "noise": self.noise}
         base |= {"members": 1, "ridge": self.ridge}
         tuned = base | {"ridge": best_ridge(self.activation, psi1, self.psi2, noise=self.noise)}
         ensembles = {
@@ -93,7 +92,7 @@ class SampleSweep:
 
     def curves(self, psi2: float | np.ndarray) -> Curves:
         """The settings of each curve at these values of N/D."""
-        base: dict[str, ArrayLike] = {"psi1": self.psi1, "psi2": psi2, "noise": self.noise}
+        base: dict[str, float | np.ndarray] = {"psi1": self.psi1, "psi2": psi2, "noise": self.noise}
         base |= {"members": 1, "ridge": self.ridge}
         return {
             "vanilla": base,

@@ -217,9 +217,9 @@ def _measure_responses(
             init=np.asarray(split.variances["init"]),
             sampling=np.asarray(split.variances["sampling"]),
             interaction=np.asarray(split.variances["init*sampling"]),
-            train_shared=train - train_init,
-            train_init=train_init,
-            objective=train + paid,
+            train_shared=np.asarray(train - train_init),
+            train_init=np.asarray(train_init),
+            objective=np.asarray(train + paid),
         )
 
     teacher_column, noise_columns = slice(0, 1), slice(1, None)

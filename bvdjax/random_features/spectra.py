@@ -65,7 +65,7 @@ class Spectrum:
         mass = np.cumsum(self.density((x[1:] + x[:-1]) / 2) * -np.diff(x))
         return float(np.interp(1 / self.psi1, mass, x[1:]))
 
-    def density(self, x: ArrayLike) -> np.ndarray:
+    def density(self, x: ArrayLike) -> np.ndarray | float:
         """The density of the eigenvalues that are not zero. It integrates to `1 - atom`.
 
         Args:
