@@ -1,7 +1,7 @@
 """The estimator: each term of appendix B.1, by trial, by member and by example."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -154,7 +154,7 @@ def sum_over_examples(problem: Problem, dtype: DTypeLike) -> Callable[[jax.Array
 
 def paired_rows(table: AnyArray) -> AnyArray:
     """Of a table of `NEIGHBOURS`, the row of each complete pair."""
-    return table[:-1:2]
+    return cast(AnyArray, table[:-1:2])
 
 
 def to_margins(tables: Tables, by_member: Tables, problem: Problem) -> dict[str, Margins]:
