@@ -7,6 +7,7 @@ from .estimators.allocation import allocate as allocate
 from .estimators.bregman import Bregman as Bregman
 from .estimators.decompose import decompose as decompose
 from .estimators.decomposition import Decomposition as Decomposition
+from .estimators.losses import Loss as Loss
 from .estimators.losses import ZeroOne as ZeroOne
 from .estimators.readout import Readout as Readout
 from .estimators.sources import Split as Split

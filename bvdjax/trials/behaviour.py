@@ -11,6 +11,7 @@ from jax import lax
 
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.readout import Readout
+from bvdjax.models import examples
 from bvdjax.models.model import Model, is_key
 from bvdjax.types import Inputs, PyTree, Variables
 
@@ -39,6 +40,8 @@ def same(a: Signature, b: Signature) -> bool:
 def of_model(model: Model, x: Inputs) -> dict[str, Signature]:
     """Its initial weights, and what it computes on `x` in both modes, with its gradient."""
 
+    has_readout = examples.has_readout(model, jax.eval_shape(model.init, jax.random.key(0), x), x)
+
     def probe(params: PyTree, x: Inputs) -> dict[str, PyTree]:
         key = jax.random.key(0, impl="threefry2x32")
         initial = model.init(key, x)
@@ -48,11 +51,10 @@ def of_model(model: Model, x: Inputs) -> dict[str, Signature]:
             return model.apply({**variables, "params": params}, x, key)
 
         outputs, pull_back, updated = jax.vjp(in_training, params, has_aux=True)
-        evaluated, readout = model.readout(variables, x)
         return {
             "initial weights": initial,
-            "outputs": evaluated,
-            "members": readout.hidden,
+            "outputs": model.evaluate(variables, x),
+            "members": model.readout(variables, x)[1].hidden if has_readout else (),
             "outputs in training": outputs,
             "state": {name: tree for name, tree in updated.items() if name != "params"},
             "gradient": pull_back(arbitrary(outputs, seed=1)),
