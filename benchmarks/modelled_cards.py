@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -177,5 +178,5 @@ class Program:
         return 0.0
 
 
-def total(kernels: list[Kernel]) -> float:
+def total(kernels: Iterable[Kernel]) -> float:
     return sum(kernel.seconds for kernel in kernels)

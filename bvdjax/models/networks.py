@@ -87,7 +87,7 @@ class Network(nn.Module, kw_only=True):
 
     def subpredictors(self, x: jax.Array) -> jax.Array:
         """`[member, example, output]` (Table 2). Their mean over members is the output."""
-        return self.readout(x).subpredictors()
+        return jnp.asarray(self.readout(x).subpredictors())
 
 
 class MLP(Network, kw_only=True):
