@@ -19,7 +19,7 @@ from bvdjax.reading.torch_members import Head
 from bvdjax.reading.torch_trials import Trial, as_tensors, map_tensors
 from bvdjax.types import Inputs
 
-BATCH_BYTES = {"cpu": 2**26, "accelerator": 2**29}  # of the largest tensor in a forward pass
+BATCH_BYTES = {"cpu": 2**24, "accelerator": 2**29}  # of the largest tensor in a forward pass
 SPAN_BYTES = 2**26  # of all trials' results, which are collected before they are handed on
 WEIGHTS_SHARE = 0.25  # of a GPU's free memory, within which state dicts stay on it
 OUT_OF_MEMORY = (

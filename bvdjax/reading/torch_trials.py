@@ -209,7 +209,7 @@ def _chosen(outputs: object, choice: object) -> torch.Tensor:
         # A tuple from transformers starts with the loss, which has no axes.
         choice = next((key for key, value in named.items() if getattr(value, "ndim", 0)), None)
     if not isinstance(tensor := named.get(choice), torch.Tensor):
-        keys = [key for key in named if isinstance(key, str)] or list(range(len(named)))
+        keys = list(outputs) if isinstance(outputs, Mapping) else list(named)
         raise ValueError(
             f"The model returns a {type(outputs).__name__}, with the keys {keys}. Pass output= "
             "with the key or index of the tensor that the loss applies to."
