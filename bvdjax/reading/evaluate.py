@@ -51,7 +51,8 @@ def decompose_model(
 
     Args:
         model: A model of Flax, Equinox, Keras or PyTorch, or what an adapter such as
-            `from_function` returns. Its output must be that of a linear layer.
+            `from_function` returns. Its output must be that of a linear layer. Or a scikit-learn
+            estimator, whose members are its trees, stages or hidden units.
         parameters: A list with each trial's parameters: for Linen, variables or a `TrainState`;
             for PyTorch, a module or a state dict; for the others, a model. JAX trees may instead
             be stacked on their first axis. The trials should have started from one initialisation,
@@ -94,13 +95,12 @@ def decompose_model(
     if loss is None:
         raise ValueError("The loss is missing. Pass loss='cross_entropy', or another by its name.")
     loss, test_set = get_loss(loss), as_test_set(x, y, weights, truth)
-    devices.warn_if_gpu_unused()
+    if not is_estimator(model):
+        devices.warn_if_gpu_unused()
     decompose = decompose_reader
     if ensemble is not None:
         decompose = functools.partial(decompose_ensembles, size=ensemble)
-    # The outputs that vote are logits, so a single one stands for two classes there too.
-    outputs_loss = CrossEntropy() if loss.votes else loss
-    with _reading(model, parameters, test_set, outputs_loss, output) as (reader, test_set):
+    with _reading(model, parameters, test_set, loss, output) as (reader, test_set):
         return decompose(
             reader,
             test_set,
@@ -117,20 +117,33 @@ def decompose_model(
         )
 
 
+def is_estimator(model: UserModel) -> bool:
+    """Whether it is an instance with scikit-learn's interface."""
+    return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
+
+
 @contextlib.contextmanager
 def _reading(
     model: UserModel, parameters: PyTree, test_set: TestSet, loss: Loss, output: Choice
 ) -> Iterator[tuple[Reader, TestSet]]:
     """The reader for this model's library, and the test set as that library means it."""
+    # A network's votes come from logits, so a single one stands for two classes there too.
+    network_loss = CrossEntropy() if loss.votes else loss
     torch = sys.modules.get("torch")  # whoever has a PyTorch module has imported it
     if torch and isinstance(model, torch.nn.Module):
         from bvdjax.reading import hugging_face, torch_models
 
         with torch_models.forked_generators(model):
-            reader = torch_models.TorchReader(model, parameters, loss, output)
+            reader = torch_models.TorchReader(model, parameters, network_loss, output)
             yield reader, hugging_face.aligned(model, test_set)
+    elif is_estimator(model):
+        from bvdjax.reading import scikit_models
+
+        if output is not None:
+            raise ValueError("An estimator has one kind of output. Leave out output=.")
+        yield scikit_models.users_estimators(model, parameters, loss, test_set)
     else:
-        jax_model = as_model(model, loss)
+        jax_model = as_model(model, network_loss)
         if output is not None:
             jax_model = dataclasses.replace(jax_model, output=output)
         yield JaxReader(jax_model, stacked(jax_model, parameters)), test_set

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from bvdjax.models.adapters import is_model
 from bvdjax.models.networks import CNN, MLP, Network
+from bvdjax.reading.evaluate import is_estimator
 from bvdjax.sweeps.recipe import Recipe
 from bvdjax.types import UserModel
 
@@ -21,20 +22,15 @@ def network(recipe: Recipe, outputs: int, width: int) -> Network:
     if recipe.network != "mlp":
         pooled = recipe.network == "cnn_pooled"
         return CNN(width=width, pooled=pooled, outputs=outputs, parameterization=kind, dtype=dtype)
-    *inner, last = *recipe.before, width, *recipe.after
+    widths = (*recipe.before, width, *recipe.after)
     return MLP(
-        width=last,
-        inner=tuple(inner),
+        width=widths[-1],
+        inner=widths[:-1],
         input_bias=recipe.input_bias,
         outputs=outputs,
         parameterization=kind,
         dtype=dtype,
     )
-
-
-def is_estimator(model: UserModel) -> bool:
-    """Whether it is an instance with scikit-learn's interface."""
-    return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +48,8 @@ class Builder:
 
     @property
     def is_fixed(self) -> bool:
-        return not inspect.isfunction(self.given) and is_model(self.given)
+        given = self.given
+        return not (inspect.isfunction(given) or is_estimator(given)) and is_model(given)
 
     def keywords(self) -> dict[str, object]:
         """The keywords that it names, with their defaults or `REQUIRED`."""

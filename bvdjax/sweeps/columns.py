@@ -61,7 +61,8 @@ def tables_of(
     tables: dict[str, list[Row]] = {}
     wanted = [index for index in ("example", "member") if options.pop(f"per_{index}", False)]
     for index in wanted:
-        result = trials.decompose(*test, **options, **{f"per_{index}": True})
+        spread: dict[str, Any] = {**options, f"per_{index}": True}
+        result = trials.decompose(*test, **spread)
         tables[f"{index}s"] = [*spread_out(result, index)]
 
     sizes = {"parameters": trials.parameters, "rows": len(trials.rows(0))}
@@ -82,7 +83,7 @@ def _for_comparison(
     trials: Trials, data: Dataset, test_targets: Targets, terms: Mapping[str, float]
 ) -> dict[str, float]:
     """What the best constant scores on the test set, and the risk in the target's own units."""
-    loss = get_loss(trials.settings.loss)
+    loss = trials.loss
     y, weights = test_targets[0].reshape(test_targets[1].size, -1), test_targets[1].ravel()
     row = {"constant_risk": loss.constant_loss(y, weights)}
     if trials.classifies:
@@ -117,4 +118,5 @@ def measured(measure: Measure, trials: Trials, data: Dataset) -> dict[str, float
 
 
 def _is_number(value: object) -> bool:
-    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf"
+    array = np.asarray(value)
+    return array.ndim == 0 and array.dtype.kind in "biuf"

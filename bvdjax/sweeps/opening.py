@@ -49,9 +49,10 @@ def opening_lines(plans: Sequence[Plan], total: int, weights_place: str | None) 
             f"{each(_model)}: {each(_length)} in batches of "
             f"{each(lambda p: min(p.recipe.batch_size, p.job.draws.size))}, by {each(_optimizer)}"
         )
-    size = _bytes(sum(plan.job.weight_bytes for plan in plans))
-    kept = f"take about {size} in {weights_place}, unless keep_weights is off"
-    fate = kept if weights_place else "are not kept"
+    size = sum(plan.job.weight_bytes for plan in plans)  # an estimator's is not known ahead
+    kept = f"take about {_bytes(size)}" if size else "are kept"
+    fate = f"{kept} in {weights_place}, unless keep_weights is off"
+    fate = fate if weights_place else "are not kept"
     yield f"{len(plans)} of {total} points to do. Their weights {fate}."
     if devices.on_cpu():
         work = sum(plan.job.work for plan in plans)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from bvdjax import checks, devices
 from bvdjax.data.dataset import Dataset
 from bvdjax.data.load import load_dataset
-from bvdjax.estimators.losses import LOSSES
+from bvdjax.estimators.losses import LOSSES, Loss, get_loss
 from bvdjax.models import examples
+from bvdjax.reading.evaluate import is_estimator
 from bvdjax.sweeps import columns
-from bvdjax.sweeps.builders import Builder, is_estimator, network
+from bvdjax.sweeps.builders import Builder, network
 from bvdjax.sweeps.formats import Json
+from bvdjax.sweeps.given_data import GivenData
 from bvdjax.sweeps.points import Axes, axis_values
 from bvdjax.sweeps.recipe import (
     DATA_SETTINGS,
@@ -56,7 +58,7 @@ def as_dataset(data: Dataset | tuple[Any, ...] | None) -> Dataset | None:
         return data
     if not isinstance(data, tuple | list) or len(data) != 4:
         raise ValueError("data must be a Dataset or (x_train, y_train, x_test, y_test).")
-    return Dataset(*data)
+    return GivenData(*data)
 
 
 @dataclasses.dataclass
@@ -123,7 +125,7 @@ class Study:
 
     def _unused(self, model: UserModel, arguments: Json) -> dict[str, str]:
         """The settings that have no effect, each with the argument that takes its place."""
-        unused = {}
+        unused: dict[str, str] = {}
         if self.builder:
             unused |= dict.fromkeys(NETWORK_SETTINGS, "model")
         if is_estimator(model):
@@ -143,11 +145,12 @@ class Study:
             for name in set(DATA_SETTINGS) & {*self.given, *changes}:
                 raise ValueError(f"{name} has no effect beside your own data. Leave one out.")
         recipe = self.recipe.replace(**changes)
-        data = self._dataset(recipe)
-        recipe = recipe.replace(loss=recipe.loss or data.loss, precision=_precision(recipe, data))
-        if self.builder:
-            model = self.builder.build(keywords)
+        model = self.builder.build(keywords) if self.builder else None
+        if is_estimator(model):
+            recipe, data = self._for_estimator(recipe, model)
         else:
+            recipe, data = self._for_network(recipe)
+        if self.builder is None:
             model = network(recipe, _outputs(data), values["width"])
         unused = self._unused(model, arguments)
         for name in {*self.given, *changes} & set(unused):
@@ -161,13 +164,13 @@ class Study:
             data.y_train,
             recipe,
             weights=data.weights_train,
-            back_off=self._rate_is_a_guess(recipe) or None,
+            back_off=("learning_rate" not in unused and self._rate_is_a_guess(recipe)) or None,
             **arguments,
         )
         job.targets(data.y_test, data.weights_test)
         code = ["model"] if self.builder else []
         code += [name for name in CODE_AXES if arguments.get(name) is not None]
-        if examples.network_loss(recipe.loss) not in LOSSES.values():
+        if recipe.loss and get_loss(recipe.loss).name not in LOSSES:
             code.append("potential")
         settled = job.draws.training
         assert isinstance(settled, Recipe)
@@ -181,15 +184,40 @@ class Study:
         names = "dataset", "network", "parameterization", "before", "after"
         return bool(self.builder) or any(getattr(recipe, n) != getattr(original, n) for n in names)
 
-    def _dataset(self, recipe: Recipe) -> Dataset:
-        loss = recipe.loss and examples.network_loss(recipe.loss)
-        key = *(getattr(recipe, name) for name in DATA_SETTINGS), loss
+    def _for_network(self, recipe: Recipe) -> tuple[Recipe, Dataset]:
+        """The recipe with its loss and precision settled, and its data."""
+        loss = examples.network_loss(recipe.loss) if recipe.loss else None
+        data = self._dataset(recipe, loss, for_estimator=False)
+        loss = examples.network_loss(loss or data.loss)
+        precision = _precision(recipe, data, loss)
+        return recipe.replace(loss=recipe.loss or loss.name, precision=precision), data
+
+    def _for_estimator(self, recipe: Recipe, estimator: UserModel) -> tuple[Recipe, Dataset]:
+        """The recipe with its loss settled and without a preset's steps, and its data."""
+        from bvdjax.reading import scikit_targets  # scikit-learn takes a second to import
+
+        loss = get_loss(recipe.loss) if recipe.loss else None
+        # A classifier is given labels under every loss.
+        form = LOSSES["cross_entropy"] if scikit_targets.classifies(estimator, loss) else loss
+        data = self._dataset(recipe, form, for_estimator=True)
+        if loss is None:
+            loss = scikit_targets.estimator_loss(self.data.loss if self.data else data.loss)
+            scikit_targets.check_default_loss(estimator, loss)
+        no_steps = {name: getattr(Recipe, name) for name in STEP_SETTINGS}
+        return recipe.replace(loss=recipe.loss or loss.name, **no_steps), data
+
+    def _dataset(self, recipe: Recipe, loss: Loss | None, for_estimator: bool) -> Dataset:
+        """The data with its targets in the form that `loss` takes, loaded once for all points."""
+        key = *(getattr(recipe, name) for name in DATA_SETTINGS), loss, for_estimator
         if key not in self._datasets:
-            if self.data is not None:
-                loss = loss or examples.network_loss(self.data.loss)
-                self._datasets[key] = dataclasses.replace(self.data, loss=loss.name)
-            else:
-                self._datasets[key] = dataset_of(recipe, self.data_dir)
+            data = self.data
+            if data is None:
+                data = dataset_of(recipe.replace(loss=loss), self.data_dir)
+            elif isinstance(data, GivenData):
+                data = data.for_estimators() if for_estimator else data.for_networks()
+            if self.data is not None and loss is not None:
+                data = dataclasses.replace(data, loss=loss.name)
+            self._datasets[key] = data
         return self._datasets[key]
 
 
@@ -199,19 +227,18 @@ def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Data
         recipe.dataset,
         data_dir=data_dir,
         target=recipe.target,
-        loss=recipe.loss and examples.network_loss(recipe.loss),
+        loss=recipe.loss,
         drop=recipe.drop,
         categorical=recipe.categorical,
         **more,
     )
 
 
-def _precision(recipe: Recipe, data: Dataset) -> str:
+def _precision(recipe: Recipe, data: Dataset, loss: Loss) -> str:
     if recipe.precision != "auto":
         return recipe.precision
     images = getattr(data.x_train, "ndim", None) == 4
-    classes = examples.network_loss(recipe.loss or data.loss).takes_labels
-    return "bfloat16" if images and classes and devices.has_bfloat16() else "float32"
+    return "bfloat16" if images and loss.takes_labels and devices.has_bfloat16() else "float32"
 
 
 def _outputs(data: Dataset) -> int:

@@ -1,7 +1,7 @@
 """A job turns a model, data and settings into `Trials`. Making one checks them, and trains none."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from bvdjax import checks, devices
 from bvdjax.models import examples
 from bvdjax.progress import Bar
+from bvdjax.reading.evaluate import is_estimator
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.ledger import Report
@@ -66,12 +67,37 @@ class Job(Protocol):
 
 def make_job(model: UserModel, x: Inputs, y: ArrayLike, training: Training, **more: Any) -> Job:
     """The job for this kind of model. `more` holds the other arguments of `train`."""
+    if isinstance(model, type) and hasattr(model, "get_params"):
+        raise ValueError(f"model is a class. Pass an instance: {model.__name__}().")
     if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
         raise ValueError(
             "bvdjax does not train PyTorch modules. Train a copy on each of bvdjax.subsets(...) in "
             "your own loop, and pass them to bvdjax.decompose_model."
         )
+    if is_estimator(model):
+        return _estimator_job(model, x, y, training, **more)
     return JaxJob(model, x, y, training, **more)
+
+
+def _estimator_job(
+    estimator: UserModel,
+    x: Inputs,
+    y: ArrayLike,
+    training: Training,
+    weights: ArrayLike = None,
+    grid: Mapping[str, int] | None = None,
+    **for_networks: object,
+) -> Job:
+    from bvdjax.trials.scikit import ScikitJob  # scikit-learn takes a second to import
+
+    unused = [name for name, value in for_networks.items() if value is not None]
+    unused += [n for n in STEP_SETTINGS if getattr(training, n) != getattr(Training, n)]
+    if unused:
+        raise ValueError(
+            f"{unused[0]}= has no effect on an estimator, which trains in its own way. Leave it "
+            "out, and set the estimator's own parameters."
+        )
+    return ScikitJob(estimator, x, y, training, weights, grid)
 
 
 class JaxJob:
@@ -114,7 +140,7 @@ class JaxJob:
                 trained = trainer.trainable(behaviour.parameter_shapes(trainer.model, x))
                 return {"parameters": ", ".join(by_path(trained))}
             case "potential":
-                return {**behaviour.of_loss(self.draws.training.loss, trainer.outputs)}
+                return {**behaviour.of_loss(trainer.loss, trainer.outputs)}
         raise KeyError(code)
 
     def prepare(self) -> None:
@@ -127,7 +153,11 @@ class JaxJob:
         weights = JaxWeights(
             trainer.model, outcome.variables, outcome.recorded, self._probe, self._network
         )
-        per_trial = outcome.train_loss, outcome.epoch, outcome.diverged
+        per_trial = (
+            np.asarray(outcome.train_loss),
+            np.asarray(outcome.epoch),
+            np.asarray(outcome.diverged),
+        )
         return Trials(weights, trainer.draws, self._columns, *per_trial, trainer.parameters)
 
 
@@ -153,7 +183,11 @@ def reporter(
 def warn_of_poor_training(trials: Trials, constant_loss: float, where: str = "") -> None:
     losses = trials.train_loss
     stuck = (losses > 0.995 * constant_loss).sum() if constant_loss else 0
-    if trials.diverged.any():
+    if isinstance(trials.variables, list):  # estimators may be meant to fit little, or all alike
+        if not trials.diverged.any():
+            return
+        problem = f"{trials.diverged.sum()} of {len(trials)} trials predict NaN or infinities."
+    elif trials.diverged.any():
         problem = (
             f"{trials.diverged.sum()} of {len(trials)} trials diverged. They count with the "
             "weights that they had kept until then. Lower the learning rate."

@@ -14,6 +14,7 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.sources import Split, split_by_source
 from bvdjax.estimators.terms import TERMS
 from bvdjax.models import examples
+from bvdjax.reading.batches import as_test_set
 from bvdjax.reading.ensembles import decompose_ensembles
 from bvdjax.reading.evaluate import decompose_reader, predictions_of, readout_of
 from bvdjax.reading.reader import Reader
@@ -21,13 +22,19 @@ from bvdjax.training.draws import Draws
 from bvdjax.training.settings import Training
 from bvdjax.trials import archive
 from bvdjax.trials.scores import has_classes, training_scores
-from bvdjax.trials.weights import JaxWeights, Weights
+from bvdjax.trials.weights import JaxWeights
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from bvdjax.trials.scikit_weights import FittedEstimators
+
 PER_TRIAL = ("train_loss", "kept_epoch", "diverged")
+
+
+class Unstorable(ValueError):
+    """Raised by `Trials.save` for an estimator that only a pickle could hold."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +48,8 @@ class Trials:
         kept_epoch: `[trial]`, how many epochs the kept weights had trained.
         diverged: `[trial]`, whether the loss was ever not finite, or ended over ten times both its
             first value and the best constant's loss.
-        parameters: How many parameters one trial has.
+        parameters: How many parameters one trial has. For an estimator it is the mean count of
+            weights or of leaves, or else NaN.
         point: In a sweep, the value on each axis, as in `{"width": 8}`.
 
     Example:
@@ -53,13 +61,13 @@ class Trials:
         (2, (2, 40, 1))
     """
 
-    _weights: Weights
+    _weights: "JaxWeights | FittedEstimators"
     _draws: Draws
     _columns: checks.ColumnNames  # of the training inputs, if they were a DataFrame
     train_loss: np.ndarray
     kept_epoch: np.ndarray
     diverged: np.ndarray
-    parameters: int
+    parameters: float
     point: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -71,8 +79,24 @@ class Trials:
 
     @property
     def variables(self) -> PyTree:
-        """The kept weights, trials first, with any state beside `"params"`."""
+        """The kept weights, trials first, with any state beside `"params"`.
+
+        For a scikit-learn estimator it is the list of fitted clones.
+        """
         return self._weights.variables
+
+    @property
+    def classes(self) -> list[str | float] | None:
+        """A scikit-learn classifier's labels, in the order of its outputs. Otherwise None."""
+        labels = None if isinstance(self._weights, JaxWeights) else self._weights.classes
+        return None if labels is None else list(labels)
+
+    @property
+    def loss(self) -> Loss:
+        """The loss that they were trained with, and that `decompose` uses by default."""
+        if self.settings.loss is None:
+            raise ValueError("Your own loss was not stored with the trials. Pass it as loss=.")
+        return get_loss(self.settings.loss)
 
     @property
     def settings(self) -> Training:
@@ -82,7 +106,7 @@ class Trials:
     @property
     def classifies(self) -> bool:
         """Whether the targets were classes, so that there is a test error."""
-        return bool(self.settings.loss) and has_classes(self._draws, self._loss(None))
+        return bool(self.settings.loss) and has_classes(self._draws, self.loss)
 
     def at(self, epoch: int | None) -> "Trials":
         """The same trials as they were at a recorded epoch; with `None`, as they are."""
@@ -98,14 +122,17 @@ class Trials:
         """The same trials with `loss` as their own. A file cannot hold a `Bregman`."""
         old = self._draws
         draws = Draws(self.settings.replace(loss=loss), old.y, old.weights, old.classes, old.grid)
-        return dataclasses.replace(self, _draws=draws)
+        weights = self._weights
+        if not isinstance(weights, JaxWeights):
+            weights = dataclasses.replace(weights, loss=get_loss(loss))
+        return dataclasses.replace(self, _weights=weights, _draws=draws)
 
     def rows(self, trial: int) -> np.ndarray:
         """The indices of the rows that a trial trained on."""
         return self._draws.rows(trial)
 
     def predict(self, x: Inputs, epoch: int | None = None) -> np.ndarray:
-        """The outputs on `x`, `[trial, example, output]`."""
+        """The outputs on `x`, `[trial, example, output]`, on the scale that the loss takes."""
         return predictions_of(self._reader(epoch), self._ordered(x))
 
     def readout(self, x: Inputs, epoch: int | None = None) -> Readout:
@@ -135,16 +162,26 @@ class Trials:
         Returns:
             The terms with their standard errors.
         """
-        loss, x = self._loss(loss), self._ordered(x)
-        if ensemble is None:
-            options = {"pairs": self._draws.pairs} | options
-            return decompose_reader(self._reader(epoch), x, y, loss, **options)
+        loss = self.loss if loss is None else get_loss(loss)
+        weights, truth = options.pop("weights", None), options.pop("truth", None)
+        test_set = as_test_set(self._ordered(x), y, weights, truth)
+        kept, order = self.at(epoch)._weights, self._by_ensemble(ensemble) if ensemble else None
+        if isinstance(kept, JaxWeights):
+            reader = kept.reader(order)
+        else:
+            reader, test_set = kept.reading(test_set, loss, order)
+        if ensemble:
+            size = self._grid()[ensemble]
+            return decompose_ensembles(reader, test_set, None, loss, size, **options)
+        options = {"pairs": self._draws.pairs} | options
+        return decompose_reader(reader, test_set, None, loss, **options)
+
+    def _by_ensemble(self, source: str) -> list[int]:
+        """The trials in an order in which those that differ only in this source are neighbours."""
         grid = self._grid()
-        checks.one_of("source of the grid", ensemble, grid)
+        checks.one_of("source of the grid", source, grid)
         numbers = np.arange(len(self)).reshape(*grid.values())
-        order = np.moveaxis(numbers, list(grid).index(ensemble), -1).ravel().tolist()
-        reader = self.at(epoch)._weights.reader(order)
-        return decompose_ensembles(reader, x, y, loss, grid[ensemble], **options)
+        return np.moveaxis(numbers, list(grid).index(source), -1).ravel().tolist()
 
     def training_scores(self, x: Inputs) -> dict[str, float]:
         """The mean over trials of their scores on their own rows and labels, noise included.
@@ -155,8 +192,15 @@ class Trials:
         Returns:
             `train_loss` in evaluation mode, and for classes `train_error`.
         """
-        outputs = self._weights.reader().outputs(examples.inputs(self._ordered(x)))
-        return training_scores(outputs, self._draws, self._loss(None))
+        x = self._ordered(x)
+        if isinstance(self._weights, JaxWeights):
+            outputs = self._weights.reader().outputs(examples.inputs(x))
+            return training_scores(outputs, self._draws, self.loss)
+        scores = {}
+        if self.classifies:  # an estimator's prediction need not be its most probable class
+            votes = self.with_loss("zero_one") if self.classes else self
+            scores = training_scores(votes._reader(None).outputs(x), self._draws, self.loss)
+        return scores | {"train_loss": float(self.train_loss.mean())}
 
     def history(self, x: Inputs, y: ArrayLike, weights: ArrayLike = None) -> "pd.DataFrame":
         """The terms on a test set, with a row for each recorded epoch."""
@@ -178,8 +222,11 @@ class Trials:
             weights: Per row or per token; 0 masks padding.
             symmetric: As in `bvdjax.split_by_source`.
         """
-        grid, loss, z = self._grid(), self._loss(None), self.predict(x)
-        y, weights = examples.targets(y, weights, loss, z.shape[1], z.shape[2:-1], z.shape[-1])
+        grid, loss, z = self._grid(), self.loss, self.predict(x)
+        if isinstance(self._weights, JaxWeights):
+            y, weights = examples.targets(y, weights, loss, z.shape[1], z.shape[2:-1], z.shape[-1])
+        else:
+            y, weights = self._weights.targets(y, weights, z.shape[1])
         return split_by_source(
             z.reshape(*grid.values(), weights.size, -1),
             y.reshape(weights.size, -1),
@@ -196,9 +243,9 @@ class Trials:
         """
         description, arrays = self._weights.archived()
         settings = {f.name: getattr(self.settings, f.name) for f in dataclasses.fields(Training)}
-        loss = settings["loss"] and get_loss(settings["loss"])
+        is_named = self.settings.loss is not None and self.loss.name in LOSSES
         description |= {
-            "settings": settings | {"loss": loss.name if loss in LOSSES.values() else None},
+            "settings": settings | {"loss": self.loss.name if is_named else None},
             "grid": self._draws.grid and dict(self._draws.grid),
             "classes": self._draws.classes,
             "columns": self._columns,
@@ -207,11 +254,6 @@ class Trials:
         arrays |= {name: getattr(self, name) for name in PER_TRIAL}
         arrays |= {"y": self._draws.y, "weights": self._draws.weights}
         archive.write(Path(path).expanduser(), archive.Archive(description, arrays))
-
-    def _loss(self, loss: str | Loss | None) -> Loss:
-        if not (loss or self.settings.loss):
-            raise ValueError("Your own loss was not stored with the trials. Pass it as loss=.")
-        return get_loss(loss or self.settings.loss)
 
     def _grid(self) -> Mapping[str, int]:
         if not self._draws.grid:
@@ -230,8 +272,8 @@ def load_trials(path: str | Path, model: UserModel = None) -> Trials:
 
     Args:
         path: The file.
-        model: The model that was trained, unless it was a built-in network. It is checked against
-            the stored shapes and outputs.
+        model: The model that was trained, unless it was a built-in network or is made of
+            scikit-learn's own parts. It is checked against the stored shapes and outputs.
 
     Returns:
         The trials, as `train` returned them.
@@ -247,9 +289,17 @@ def load_trials(path: str | Path, model: UserModel = None) -> Trials:
     stored = archive.read(Path(path).expanduser())
     description, arrays = stored
     training = Training(**description["settings"])
-    weights = JaxWeights.from_archive(stored, model, training.loss and get_loss(training.loss))
+    loss = None if training.loss is None else get_loss(training.loss)
+    weights: JaxWeights | FittedEstimators
+    if description["library"] == "jax":
+        weights = JaxWeights.from_archive(stored, model, loss)
+    else:
+        from bvdjax.trials import scikit_weights  # scikit-learn takes a second to import
+
+        weights = scikit_weights.FittedEstimators.from_archive(stored, model, loss)
     draws = Draws(
         training, arrays["y"], arrays["weights"], description["classes"], description["grid"]
     )
-    per_trial = (arrays[name] for name in PER_TRIAL)
-    return Trials(weights, draws, description["columns"], *per_trial, description["parameters"])
+    train_loss, kept_epoch, diverged = (arrays[name] for name in PER_TRIAL)
+    columns, parameters = description["columns"], description["parameters"]
+    return Trials(weights, draws, columns, train_loss, kept_epoch, diverged, parameters)
