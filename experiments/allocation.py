@@ -7,8 +7,7 @@ from typing import Any
 
 import bvdjax
 from bvdjax import plots
-from bvdjax.cli import flags
-from experiments.options import Options
+from experiments.options import Options, command
 
 MATCHINGS: dict[str, dict[str, Any]] = {
     "correlation, trial 0": {"by": "correlation"},
@@ -50,10 +49,7 @@ def study(options: Options) -> None:
     options.save(figure, "figure_17", run)
 
 
-@flags.plain_errors()
-def main(argv: list[str] | None = None) -> None:
-    study(Options(**flags.parse(argv, __doc__, Options)))
-
+main = command(study)
 
 if __name__ == "__main__":
     main()
