@@ -447,6 +447,42 @@ def test_an_interrupted_point_keeps_its_finished_trials(tmp_path):
     np.testing.assert_array_equal(run.trials().train_loss, unbroken.train_loss)
 
 
+class Interpolator(RegressorMixin, BaseEstimator):
+    """It keeps a closure, which only a pickle could store."""
+
+    def __init__(self, column=0):
+        self.column = column
+
+    def fit(self, x, y):
+        order = x[:, self.column].argsort()
+        self.curve_ = lambda at: np.interp(at, x[order, self.column], y[order])
+        return self
+
+    def predict(self, x):
+        return self.curve_(x[:, self.column])
+
+
+def test_an_estimator_that_cannot_be_stored_keeps_its_results(tmp_path):
+    trials = train(Interpolator())
+    with pytest.raises(ValueError, match="cannot be stored without a pickle"):
+        trials.save(tmp_path / "trials.npz")
+    with pytest.warns(UserWarning, match="cannot be stored without a pickle"):
+        run = sweep(Interpolator(), tmp_path, over={"column": [0]})
+    assert run.to_pandas().risk[0] == pytest.approx(trials.decompose(X_TEST, Y_TEST).risk)
+
+
+def test_a_zero_one_sweep_measures_again_from_its_kept_models(tmp_path):
+    def measure(trials, data):
+        return {"vectors": len(trials.variables[0].support_)}
+
+    options = {"data": (X, TEXT, X_TEST, TEXT_TEST), "loss": "zero_one", "over": {"C": [1]}}
+    sweep(svm.SVC(), tmp_path, **options)
+    row = sweep(svm.SVC(), tmp_path, measure=measure, **options).to_pandas().iloc[0]
+    rows = bvdjax.subsets(120)[0]
+    assert row.vectors == len(svm.SVC().fit(X[rows], TEXT[rows]).support_)
+    assert row.risk == row.test_error
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",

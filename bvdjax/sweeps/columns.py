@@ -22,7 +22,7 @@ Measure: TypeAlias = Callable[..., Mapping[str, float]]
 _WITH_ERRORS = (*TERMS, "test_error", "rmse", "diversity_within")
 RESERVED = {
     *("width", "epoch", "example", "member", "trials", "diverged", "parameters", "rows"),
-    *("learning_rate", "train_loss", "train_error", "constant_risk", "constant_error"),
+    *("learning_rate", "max_step", "train_loss", "train_error", "constant_risk", "constant_error"),
     *("seconds", "device", *_WITH_ERRORS, *(f"{name}_se" for name in _WITH_ERRORS)),
 }
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from bvdjax import devices
 from bvdjax.data.dataset import Dataset
-from bvdjax.models.examples import network_loss
 from bvdjax.progress import Bar, say
 from bvdjax.sweeps import columns
 from bvdjax.sweeps.folder import RunFolder
@@ -21,7 +20,7 @@ from bvdjax.sweeps.tables import Row
 from bvdjax.training import hosts
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.trials.jobs import Callback, reporter, warn_of_poor_training
-from bvdjax.trials.trials import Trials, load_trials
+from bvdjax.trials.trials import Trials, Unstorable, load_trials
 
 
 @dataclasses.dataclass
@@ -99,9 +98,15 @@ class Stages:
         return self.folder.weights(point).exists()
 
     def _loaded(self, point: Point, plan: Plan) -> Trials:
-        loss = network_loss(plan.recipe.loss)
-        trials = load_trials(self.folder.weights(point), plan.model).with_loss(loss)
+        assert plan.recipe.loss is not None
+        trials = load_trials(self.folder.weights(point), plan.model).with_loss(plan.recipe.loss)
         return dataclasses.replace(trials, point=point.cells)
+
+    def _keep(self, point: Point, trials: Trials) -> None:
+        try:
+            trials.save(self.folder.weights(point))
+        except Unstorable as error:
+            warnings.warn(f"At {point}, only the results are kept. {error}", stacklevel=2)
 
     def _finish(self, point: Point, plan: Plan, trained: Trials | None, began: float) -> None:
         if trained is None:
@@ -109,21 +114,20 @@ class Stages:
         else:
             trials = dataclasses.replace(trained, point=point.cells)
             if self.keep_weights:
-                trials.save(self.folder.weights(point))
+                self._keep(point, trials)
         warn_of_poor_training(trials, plan.job.draws.constant_loss, f"At {point}: ")
         targets = plan.job.targets(plan.data.y_test, plan.data.weights_test)
         rows = columns.tables_of(trials, plan.data, targets, self.options | {"progress": self.show})
         result, seconds = rows["results"][0], round(time.monotonic() - began, 2)
-        rate = (
-            {}
-            if "learning_rate" in plan.unused
-            else {"learning_rate": trials.settings.learning_rate}
-        )
+        rate = {name: getattr(trials.settings, name) for name in ("learning_rate", "max_step")}
+        rate = {name: value for name, value in rate.items() if value and name not in plan.unused}
         rows["results"] = [{**result, **rate, "seconds": seconds, "device": devices.describe()}]
         for table, own in rows.items():  # the results last, as they mark the point finished
             self._put(table, point, own, trials, plan.data)
-        error = f", test error {result['test_error']:.1%}" if "test_error" in result else ""
-        self.say(f"{point}: risk {result['risk']:.4g}{error}, in {seconds:.0f} s")
+        remarks = f", test error {result['test_error']:.1%}" if "test_error" in result else ""
+        if rate.get("learning_rate", plan.recipe.learning_rate) != plan.recipe.learning_rate:
+            remarks += f", at a rate of {rate['learning_rate']:g}"
+        self.say(f"{point}: risk {result['risk']:.4g}{remarks}, in {seconds:.0f} s")
 
     def _put(
         self, table: str, point: Point, rows: Sequence[Row], trials: Trials, data: Dataset

@@ -21,7 +21,7 @@ from bvdjax.trials.trials import Trials
 from bvdjax.trials.weights import JaxWeights, by_path, described
 from bvdjax.types import ArrayLike, Inputs, UserModel
 
-SGD_SETTINGS = ("learning_rate", "momentum", "warmup", "decay_every")
+SGD_SETTINGS = ("learning_rate", "momentum", "warmup", "decay_every", "max_step")
 STEP_SETTINGS = (
     *SGD_SETTINGS,
     "weight_decay",
