@@ -206,6 +206,16 @@ def test_unusual_optimisers_train_on_minibatches(optimizer):
     assert loss_of(trained, X[rows], Y[rows]) < loss_of(first_params(trainer), X[rows], Y[rows])
 
 
+@pytest.mark.slow
+def test_float64_weights_train_inside_a_scope():
+    model = nn.Sequential([nn.Dense(5, param_dtype=float), nn.tanh, nn.Dense(3, param_dtype=float)])
+    with jax.enable_x64(True):
+        outcome = run(trainer_of(model, settings={"batch_size": 5, "record": [0]}))
+    first, last = (jax.tree.leaves(tree)[-1] for tree in (outcome.recorded, outcome.variables))
+    assert last.dtype == np.float64
+    assert np.abs(last - first[:, 0]).max() > 0.01
+
+
 def test_inputs_may_be_a_dict():
     class Halves(Net):
         def __call__(self, left, right):

@@ -1,7 +1,6 @@
 """Running the loop on the devices: in chunks that fit, and in stretches that can be saved."""
 
 import dataclasses
-import functools
 import math
 import threading
 import time
@@ -149,10 +148,19 @@ class Engine:
                 if is_over():
                     return
 
+        x64 = jax.enable_x64.value  # which a caller's scope sets for its own thread only
+
+        def in_worker(chunk: list[int]) -> None:
+            try:
+                with jax.enable_x64(x64):
+                    run_chunk(chunk)
+            except BaseException:
+                stop.set()  # before this thread takes up the next chunk
+                raise
+
         with ThreadPoolExecutor(self.layout.threads) as pool:
             try:
-                guarded = functools.partial(_stopping_on_failure, run_chunk, stop)
-                for run in as_completed([pool.submit(guarded, chunk) for chunk in chunks]):
+                for run in as_completed([pool.submit(in_worker, chunk) for chunk in chunks]):
                     run.result()
             except KeyboardInterrupt:
                 stop.set()
@@ -160,13 +168,3 @@ class Engine:
                 raise
             finally:
                 stop.set()
-
-
-def _stopping_on_failure(
-    run_chunk: Callable[[list[int]], None], stop: threading.Event, chunk: list[int]
-) -> None:
-    try:
-        run_chunk(chunk)
-    except BaseException:
-        stop.set()  # before this thread takes up the next chunk
-        raise
