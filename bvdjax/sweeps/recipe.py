@@ -1,4 +1,4 @@
-"""A recipe is everything that decides a sweep's numbers. The presets are the paper's Table 3."""
+"""A recipe is everything that decides a sweep's numbers. Most presets are the paper's Table 3."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -118,8 +118,8 @@ def _preset(about: str, operations: float, base: dict[str, Any], *row: Any, **mo
         "warmup",
         "epochs",
     )
-    settings = base | dict(zip(names, row, strict=True)) | more
-    return Preset(Recipe(sampling="subsample", **settings), about, operations)
+    settings = {"sampling": "subsample"} | base | dict(zip(names, row, strict=True)) | more
+    return Preset(Recipe(**settings), about, operations)
 
 
 _CIFAR = {
@@ -133,6 +133,12 @@ _DEEP = {"dataset": "mnist", "parameterization": "maximal_update", "widths": DEC
 _FASHION = {"dataset": "fashion_mnist"}
 _HOUSING = {"dataset": "california_housing"}
 _DIGITS = {"dataset": "digits", "widths": (4, 8, 16, 32, 64, 128, 256)}
+_MNIST1D = {
+    "dataset": "mnist1d",
+    "sampling": "halves",
+    "input_bias": True,
+    "widths": (4, 8, 16, 24, 32, 40, 64, 128, 256, 512),
+}
 
 # The numbers follow Table 3's columns: subsample, corruption, scheduler steps, learning rate,
 # batch size, warm-up epochs, epochs.
@@ -140,6 +146,8 @@ _DIGITS = {"dataset": "digits", "widths": (4, 8, 16, 32, 64, 128, 256)}
 _TABLE = {
     "digits": _preset("8 x 8 digits; needs no download", 2.9e12,
         _DIGITS, 0.5, 0.2, 5, 0.15, 600, 100, 600),
+    "mnist1d": _preset("MNIST-1D in pairs of halves; needs no download", 1.2e13,
+        _MNIST1D, 0.5, 0.15, 2, 0.5, 250, 10, 500),
     "cifar10": _preset("the CNN as the paper describes it", 1.3e18,
         _CIFAR, 0.1, 0.1, 5, 0.1, 256, 100, 1000),
     "cifar10_pooled": _preset("the same, padded and max-pooled", 4.4e17,
