@@ -60,7 +60,12 @@ def test_format_1_grows_under_the_defaults_that_it_began_with(tmp_path):
     x = np.random.RandomState(0).normal(size=(90, 3)).astype("float32")
     y = x[:, 0] * x[:, 1]
     pd.read_csv(out / "results.csv")[:1].to_csv(out / "results.csv", index=False)
-    call = dict(data=(x[:60], y[:60], x[60:], y[60:]), loss="squared_error", trials=3, epochs=30)
+    call = {
+        "data": (x[:60], y[:60], x[60:], y[60:]),
+        "loss": "squared_error",
+        "trials": 3,
+        "epochs": 30,
+    }
     run = bvdjax.sweep(out=out, widths=[4, 8], progress=False, **call)
     assert run.to_pandas().rows[1] == 54  # 90%, where a new run would take half
     for term in "risk", "variance", "diversity":
@@ -80,7 +85,7 @@ class Net(nn.Module):
 
 def test_format_1_with_your_own_code_resumes_once_you_vouch_for_it(tmp_path):
     def call(rate=0.01, **more):
-        more |= dict(widths=[2, 3], trials=2, epochs=4, out=out, progress=False)
+        more |= {"widths": [2, 3], "trials": 2, "epochs": 4, "out": out, "progress": False}
         return bvdjax.sweep(dataset="digits", model=Net, optimizer=optax.adam(rate), **more)
 
     out = copied("format_1_own_model", tmp_path)

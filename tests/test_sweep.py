@@ -55,8 +55,20 @@ def no_training(monkeypatch):
 
 
 def test_a_point_is_what_train_and_decompose_give(grid):
-    settings = dict(trials=3, epochs=6, warmup=1, batch_size=600, learning_rate=0.15, decay_every=5)
-    settings |= dict(subsample=0.25, sampling="subsample", corruption=0.2, loss="cross_entropy")
+    settings = {
+        "trials": 3,
+        "epochs": 6,
+        "warmup": 1,
+        "batch_size": 600,
+        "learning_rate": 0.15,
+        "decay_every": 5,
+    }
+    settings |= {
+        "subsample": 0.25,
+        "sampling": "subsample",
+        "corruption": 0.2,
+        "loss": "cross_entropy",
+    }
     net = bvdjax.MLP(width=4, outputs=10, parameterization="mean_field")
     trials = bvdjax.train(net, DIGITS.x_train, DIGITS.y_train, **settings)
     result = bvdjax.decompose(trials.readout(DIGITS.x_test), DIGITS.y_test, "cross_entropy")
@@ -149,7 +161,7 @@ def test_a_column_of_your_own_survives_and_a_deleted_row_is_redone(grid, copy, n
 
 def test_options_callback_and_dropped_weights(tmp_path):
     events = []
-    options = dict(groups=2, per_member=True, per_example=True, callback=events.append)
+    options = {"groups": 2, "per_member": True, "per_example": True, "callback": events.append}
     run = bvdjax.sweep("digits", out=tmp_path, keep_weights=False, **options, **TINY)
     row = run.to_pandas().iloc[0]
     assert len(run.to_pandas("members")) == 2
@@ -175,7 +187,13 @@ class Net(nn.Module):
 
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
-OWN = dict(data=(X, X[:, 0], X, X[:, 0]), loss="squared_error", trials=2, epochs=3, progress=False)
+OWN = {
+    "data": (X, X[:, 0], X, X[:, 0]),
+    "loss": "squared_error",
+    "trials": 2,
+    "epochs": 3,
+    "progress": False,
+}
 
 
 def test_a_keyword_of_your_model_and_your_optimiser_are_axes(tmp_path):
@@ -275,7 +293,7 @@ def test_any_value_finds_its_row_again(tmp_path_factory, value):
 
 
 def test_one_recipe_whatever_the_way_in(tmp_path):
-    small = dict(widths=[4], trials=2, epochs=2, progress=False)
+    small = {"widths": [4], "trials": 2, "epochs": 2, "progress": False}
     by_name = bvdjax.sweep("digits", loss="squared_error", **small)
     by_recipe = bvdjax.sweep(bvdjax.preset("digits"), loss="squared_error", **small)
     on_an_axis = bvdjax.sweep(over={"loss": ["squared_error"]}, **small)

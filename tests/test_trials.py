@@ -11,7 +11,7 @@ import bvdjax
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(int)
-SMALL = dict(loss="cross_entropy", epochs=3, progress=False)
+SMALL = {"loss": "cross_entropy", "epochs": 3, "progress": False}
 
 
 class Net(nn.Module):
@@ -26,7 +26,7 @@ class Net(nn.Module):
 
 def test_saved_trials_come_back_whole_and_frozen_weights_are_stored_once(tmp_path):
     x, path = {"a": X, "b": X[:, :1]}, tmp_path / "trials.npz"
-    options = dict(trials=40, record=[1], frozen=["body"], optimizer=optax.adam(0.1))
+    options = {"trials": 40, "record": [1], "frozen": ["body"], "optimizer": optax.adam(0.1)}
     trials = bvdjax.train(Net(), x, Y, **options, **SMALL)
     trials.save(path)
     assert path.stat().st_size < 40 * 2 * 4 * 400 / 2  # half of the frozen layer in every trial
