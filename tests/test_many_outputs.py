@@ -117,6 +117,33 @@ def test_one_trial_with_a_masked_class_and_ranges_that_grow(rng, only_shortcuts)
     np.testing.assert_allclose(result.risk, -combiner[np.arange(EXAMPLES), y - 1], 1e-9)
 
 
+def test_large_biases_against_large_activations_stay_exact(rng):
+    (hidden, kernel, bias), y = case(rng, "cross_entropy")
+    readout = Readout(1e5 * hidden, kernel, 1e5 * bias)
+    result = decompose(readout, y, "cross_entropy", per_example=True)
+    assert_same(result, decompose(readout.subpredictors(), y, "cross_entropy", per_example=True))
+
+
+def test_a_sharp_bend_is_seen_at_the_very_edge_of_a_cell(rng, only_shortcuts):
+    (hidden, kernel, bias), y = case(rng, "cross_entropy")
+    # Unit 0 lifts only class 1, which overtakes the rest just before a cell of the table ends.
+    edge = np.sinh(6 * curves.CELL)
+    kernel[:, 0], hidden[..., 0] = np.eye(OUTPUTS)[1] / MEMBERS, edge - rng.uniform(0, 40, EXAMPLES)
+    bias[:, 1] = 30 - edge
+    readout = Readout(hidden, kernel, bias)
+    result = decompose(readout, y, "cross_entropy", per_example=True)
+    assert_same(result, decompose(readout.subpredictors(), y, "cross_entropy", per_example=True))
+
+
+def test_the_weights_of_a_masked_class_cost_no_digits(rng, only_shortcuts):
+    (hidden, kernel, bias), y = case(rng, "cross_entropy")
+    bias[:, 0] = -np.inf
+    expected = Readout(hidden, kernel, bias).subpredictors()
+    kernel[..., 0] = 1e9
+    result = decompose(Readout(hidden, kernel, bias), y, "cross_entropy", per_example=True)
+    assert_same(result, decompose(expected, y, "cross_entropy", per_example=True))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_trials_that_barely_differ_keep_their_digits(rng, loss):

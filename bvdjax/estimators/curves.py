@@ -20,7 +20,8 @@ from bvdjax.estimators.potentials import LastLayer
 from bvdjax.estimators.workers import Workers
 from bvdjax.progress import Bar
 
-NODES = chebyshev.chebpts1(24)
+# The nodes take in both ends of a piece, so that no sharp bend can hide beyond the outermost.
+NODES = chebyshev.chebpts2(24)
 TO_SERIES = np.linalg.inv(chebyshev.chebvander(NODES, len(NODES) - 1))
 TOLERANCE = 1e-12  # for a series' last two coefficients, relative to the curve's size
 CELL = 2.0  # its width in u
@@ -45,6 +46,11 @@ class Pieces(NamedTuple):
     def halves(self) -> "Pieces":
         first = self._replace(width=self.width / 2)
         return _joined([first, first._replace(start=first.start + first.width)])
+
+    def rounding(self, values: np.ndarray) -> np.ndarray:
+        """How far rounding a position moves `values[piece, node]`. No halving fits them closer."""
+        steepest = np.abs(np.diff(values) / np.diff(NODES)).max(1) * 2 / self.width
+        return 2 * np.finfo(float).eps * (np.abs(self.start) + CELL) * steepest
 
 
 def _joined(parts: list[Pieces]) -> Pieces:
@@ -125,7 +131,7 @@ class Curves:
             )
             values = self._at_nodes(trying)
             series = np.einsum("kn,pn->kp", TO_SERIES, values)
-            allowed = TOLERANCE * np.maximum(1, np.abs(values).mean(1))
+            allowed = TOLERANCE * np.maximum(1, np.abs(values).mean(1)) + trying.rounding(values)
             rough = (np.abs(series[-2:]).sum(0) > allowed) & (trying.width > FINEST)
             pieces.append(trying.take(~rough))
             fits.append(series[:, ~rough])

@@ -6,7 +6,7 @@ import numpy as np
 
 from bvdjax.estimators.arguments import Problem
 from bvdjax.estimators.curves import Curves
-from bvdjax.estimators.losses import CrossEntropy, Loss
+from bvdjax.estimators.losses import CrossEntropy, Loss, SquaredError
 from bvdjax.estimators.margins import NEIGHBOURS, Margins, Options, margins
 from bvdjax.estimators.potentials import LastLayer, last_layer, margins_from_potentials
 from bvdjax.estimators.products import SquaredShortcut, inner_products
@@ -56,9 +56,13 @@ def _by_shortcut(
 
 
 def _logit_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
-    """What all of a member's logits share changes no term, but would eat digits."""
+    """What all of a member's logits share changes no term, but would eat digits.
+
+    So they are measured from the class of the largest bias, which is never a masked one.
+    """
     layer = last_layer(kernel, bias, loss)
-    return layer._replace(kernel=layer.kernel - layer.kernel[..., :1])
+    shared = jnp.take_along_axis(layer.kernel, layer.bias.argmax(1)[:, None, None], 2)
+    return layer._replace(kernel=layer.kernel - shared)
 
 
 class Direct:
@@ -221,11 +225,12 @@ def fastest_method(problem: Problem, loss: Loss, examples: int, kind: str) -> ty
     is_plain_readout = isinstance(problem.predictions, Readout) and problem.grouping is None
     if not is_plain_readout or members < LEAST_MEMBERS:
         return Direct
-    if loss.quadratic and outputs >= max(LEAST_OUTPUTS_FOR_PRODUCTS, trials):
+    # A shortcut knows one loss's potential, which a subclass need not share.
+    if type(loss) is SquaredError and outputs >= max(LEAST_OUTPUTS_FOR_PRODUCTS, trials):
         return ByProducts
     tables_pay = (
         outputs >= LEAST_CLASSES_FOR_TABLES[kind]
         and examples >= LEAST_EXAMPLES_FOR_TABLES
         and trials * members <= MOST_CURVES
     )
-    return ByTables if isinstance(loss, CrossEntropy) and tables_pay else Direct
+    return ByTables if type(loss) is CrossEntropy and tables_pay else Direct
