@@ -99,6 +99,13 @@ def test_pairs_rescale_a_votes_disagreement_and_leave_its_effects(rng):
     assert_same(dataclasses.replace(paired, disagreement=plain.disagreement), plain)
 
 
+def test_what_pairs_leave_too_small_is_printed(rng):
+    z, y = rng.normal(size=(20, 1, 6, 3)), rng.integers(3, size=6)
+    assert "too small" in repr(decompose(z[:3].argmax(-1), y, "zero_one", pairs=True))
+    assert "40% low" in repr(decompose(z[:3], y, "cross_entropy", pairs=True))
+    assert repr(decompose(z, y, "cross_entropy", pairs=True)).endswith("- diversity.")
+
+
 def test_one_trial_has_no_pair():
     with pytest.warns(match="one trial"):
         alone = decompose([[[1.0], [3.0]]], [0.0], "squared_error", pairs=True)

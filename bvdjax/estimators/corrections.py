@@ -13,6 +13,7 @@ TRADES = {
 }
 # A bound on `_calibration`, which is a ratio of rounding errors when all trials are the same.
 MOST_CALIBRATION = 4.0
+TRIALS_TO_CALIBRATE = 20  # With fewer, `_calibration` makes up only part of the shortfall.
 
 
 def unbiased_variances(terms: dict[str, Margins]) -> dict[str, Margins]:
@@ -39,6 +40,21 @@ def within_pairs(terms: dict[str, Margins], loss: Loss) -> dict[str, Margins]:
         calibration = 1 if loss.quadratic else _calibration(terms[name], terms[neighbours])
         terms = _replaced(terms, name, _scaled(terms[neighbours], 2 * calibration))
     return terms
+
+
+def caveat_of_pairs(loss: Loss, trials: int) -> str:
+    """A sentence on where `within_pairs` falls short, or "" if it does not."""
+    if loss.votes:
+        return (
+            "A vote's variances span all the trials, which overlap, so they are too small and the "
+            "biases too large. Only disagreement is taken within pairs."
+        )
+    if loss.quadratic or trials >= TRIALS_TO_CALIBRATE:
+        return ""
+    return (
+        f"With fewer than {TRIALS_TO_CALIBRATE} trials, variances within pairs are approximate "
+        "under this loss, beyond their standard errors: cross-entropy's can be 40% low."
+    )
 
 
 def _calibration(variance: Margins, neighbours: Margins) -> Array:

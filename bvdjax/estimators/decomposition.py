@@ -52,6 +52,7 @@ class Decomposition(Terms):
     pairs: bool
     _means: dict[str, float]
     _uncertainties: dict[str, Uncertainty]
+    _caveat: str
 
     def interval(self, level: float = 0.95) -> tuple[Terms, Terms]:
         """A confidence interval for each term's mean, which is longer on the side of its tail.
@@ -104,7 +105,7 @@ class Decomposition(Terms):
     def _shown(self) -> tuple["pd.DataFrame", str]:
         """The table to print, without what one trial cannot measure, and the line below it."""
         if self.trials > 1:
-            return self.to_pandas(), LEGEND
+            return self.to_pandas(), f"{LEGEND} {self._caveat}".strip()
         unmeasured = [name for name in TERMS if name not in ONE_TRIAL_TERMS]
         axis = "columns" if np.ndim(self.risk) else "index"
         return self.to_pandas().drop(unmeasured, axis=axis), ONE_TRIAL_LEGEND

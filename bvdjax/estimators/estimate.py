@@ -178,6 +178,7 @@ class Estimate:
             pairs=pairs and not self.loss.votes,
             _means=means,
             _uncertainties=errors,
+            _caveat=corrections.caveat_of_pairs(self.loss, trials) if pairs else "",
         )
 
     def _arrays(self, terms: dict[str, Margins]) -> dict[str, ArrayLike]:
