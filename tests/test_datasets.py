@@ -432,6 +432,17 @@ def test_sequences_are_standardised_per_feature(npz, rng, scales):
         np.testing.assert_allclose(features_first.x_test, expected[18:], atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("steps", "scales"), [(16, [1e-6, *[1] * 15]), (32, [1e4, 1] * 16), (100, [1] * 12)]
+)
+def test_sequences_that_are_square_or_of_like_features_are_no_images(npz, rng, steps, scales):
+    x = rng.normal(5, 1, size=(24, steps, len(scales))) * scales
+    expected = (x - x[:18].mean((0, 1))) / x[:18].std((0, 1))
+    for layout in [x, x.swapaxes(1, 2)] if steps == len(scales) else [x]:
+        data = npz(np.arange(24) % 2, layout)[0]
+        np.testing.assert_allclose(data.x_test, expected[18:], atol=1e-5)
+
+
 @pytest.mark.parametrize("columns", [3, 100])
 @pytest.mark.parametrize(("top", "scale"), [(1, 1e-4), (255, 1)])
 def test_one_column_with_a_pixels_range_leaves_the_others_their_own(npz, rng, columns, top, scale):

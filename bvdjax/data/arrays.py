@@ -89,33 +89,45 @@ def _scale(train: np.ndarray, test: np.ndarray) -> tuple[Pair, str]:
     return prepare.standardise(train, test), note
 
 
-def _share_one_range(x: np.ndarray) -> bool:
-    """Whether the entries of the last axis cover much the same values, as pixels do."""
+def _spans(x: np.ndarray) -> np.ndarray:
+    """The range of each entry of the last axis, as a share of the range of them all."""
     columns = x.reshape(-1, x.shape[-1])
     lows, highs = columns.min(0).astype(float), columns.max(0).astype(float)
-    spans, whole_span = highs - lows, highs.max() - lows.min()
+    return (highs - lows) / (highs.max() - lows.min() or 1)
+
+
+def _has_faint_feature(x: np.ndarray, share: float) -> bool:
+    """Whether an entry of the last axis spans less than this share, and is no border of an image.
+
+    A pixel near the border may hardly ever leave the background, which is black or white.
+    """
+    spans = _spans(x)
+    faint = x.reshape(-1, len(spans))[:, (spans < share) & (spans > 0)]
+    return bool((((faint == x.min()) | (faint == x.max())).mean(0) <= 0.5).any())
+
+
+def _share_one_range(x: np.ndarray) -> bool:
+    """Whether the entries of the last axis cover much the same values, as pixels do."""
+    spans = _spans(x)
     if x[0].size < _SMALLEST_IMAGE**2:
-        return bool(((spans >= whole_span / 2) | (spans == 0)).all())
-    # A pixel near the border may hardly ever leave the background, which is black or white.
-    faint = columns[:, (spans < whole_span / 10) & (spans > 0)]
-    background = ((faint == lows.min()) | (faint == highs.max())).mean(0) > 0.5
-    return bool(background.all() and np.median(spans) >= whole_span / 4)
+        return bool(((spans >= 0.5) | (spans == 0)).all())
+    return bool(np.median(spans) >= 0.25) and not _has_faint_feature(x, 0.1)
 
 
 def _are_grey_images(x: np.ndarray) -> bool:
     """Whether `[example, a, b]` is images, and not sequences of features."""
     _, height, width = x.shape
     if height == width >= 2 * _SMALLEST_IMAGE:
-        return True
-    wide = width >= _SMALLEST_IMAGE or width == height
-    return wide and _share_one_range(x) and _share_one_range(x.swapaxes(1, 2))
+        return not (_has_faint_feature(x, 0.01) or _has_faint_feature(x.swapaxes(1, 2), 0.01))
+    is_wide = width == height or width >= max(_SMALLEST_IMAGE, height / 3)
+    return is_wide and _share_one_range(x) and _share_one_range(x.swapaxes(1, 2))
 
 
 def _channels_lead(x: np.ndarray) -> bool:
     """Whether images' channels, or sequences' features, are on axis 1 and not on the last."""
     first, last = x.shape[1], x.shape[-1]
     if x.ndim == 3:
-        return first < last and _share_one_range(x) and not _share_one_range(x.swapaxes(1, 2))
+        return first <= last and _share_one_range(x) and not _share_one_range(x.swapaxes(1, 2))
     # Two axes of one length are a square's sides. Otherwise the shorter end is the channels.
     middle = x.shape[2]
     return last > 4 and (first in (1, 3) or (first != middle and (middle == last or first < last)))
