@@ -147,6 +147,7 @@ def test_a_mark_in_every_cell_matters_only_to_counts(load):
     [
         *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%dT%H:%M:%SZ", "%d %b %Y", "%d-%b-%y"),
         *("%B %d, %Y", "%b %d %Y", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%m/%d/%y %H:%M"),
+        "%a, %d %b %Y",
     ],
 )
 def test_dates_count_days(load, form):
@@ -209,6 +210,7 @@ REFUSED = {
     "'01/13/2024' on line 3, where": table(
         area=["01/01/2024", "01/13/2024", "13/01/2024", ""] * 10
     ),
+    "whose century is unclear": table(area=[f"15-Jan-{i * 5 // 2:02}" for i in range(N)]),
     "'2024-02-31' on line 7": table(area=with_cell(["2024-02-01"] * N, "2024-02-31")),
     "no usable column.*'user' is left out.*1001": "user,price\n"
     + "".join(f"u{i % 1001},{i / 2}\n" for i in range(4000)),
@@ -256,6 +258,8 @@ def test_categorical_takes_numbers_and_spellings_as_written(load):
         ({"target": None}, "target=: area, city, price"),
         ({"drop": ["cty"]}, "Did you mean 'city'"),
         ({"categorical": ["zip"]}, "Unknown column 'zip'"),
+        ({"numeric": ["city"]}, "'city' holds text"),
+        ({"numeric": ["area"], "categorical": ["area"]}, "not in both"),
         ({"drop": ["price"]}, "is the target"),
         ({"test": (AREA, PRICE)}, "a table or a DataFrame"),
     ],
@@ -278,7 +282,9 @@ COUNTERS = {
 def test_a_row_counter_is_left_out_under_any_header(load, counter):
     data = load(table(Lauf=COUNTERS[counter]))
     assert data.digest == load(table()).digest
-    assert "Lauf: left out, being a row number or an ID" in data.notes
+    assert "Lauf: left out, being a row number or an ID (numeric= keeps it)" in data.notes
+    kept = load(table(Lauf=COUNTERS[counter]), numeric="Lauf")
+    np.testing.assert_allclose(kept.x_test[:, -1], standardised(COUNTERS[counter])[TEST], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -309,6 +315,11 @@ def test_a_counter_that_is_the_only_input_is_the_x_of_a_curve(load):
 def test_without_a_header_columns_are_numbered_and_no_row_is_lost(load, columns, target):
     text = table(**columns)
     assert load(text.split("\n", 1)[1], target).digest == load(text).digest
+
+
+def test_without_a_header_a_note_shows_which_column_is_predicted(load):
+    notes = load(table().split("\n", 1)[1], 1).notes
+    assert any("0 to 2: the target is column 1, which begins Oslo, São" in note for note in notes)
 
 
 @pytest.mark.parametrize("target", ["price", "Oslo", 3, None])

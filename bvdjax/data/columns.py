@@ -24,7 +24,8 @@ _NUMBER = r"[-+]?(?:(?:[1-9]\d?\d?(?:[{1} ']\d\d\d)+|\d+)(?:[{0}]\d*)?|[{0}]\d+)
 _NUMBER_WITH = {".": re.compile(_NUMBER.format(*".,")), ",": re.compile(_NUMBER.format(*",."))}
 _DATE = re.compile(
     r"^\d{1,4}(st|nd|rd|th)?[-/. ](\d\d?|[^\W\d]+,?)[-/. ]\d{1,4}(\b|T)"  # 8 Aug 2021, 2021-08-08
-    r"|[a-z.] \d\d?(st|nd|rd|th)?,? \d{4}$|\d:\d\d"  # Aug 8, 2021, or a time
+    r"|([a-z.] \d\d?(st|nd|rd|th)?,?|, \d\d? [^\W\d]+) \d{4}$"  # Aug 8, 2021; Sun, 8 Aug 2021
+    r"|\d:\d\d"  # a time
 )
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/. ](\d\d?)[-/. ](.+)")
 _ID = re.compile(
@@ -244,6 +245,10 @@ def _dates(cells: pd.Series, tally: Counter[str]) -> Quantity | None:
     swappable = [match[0] for match in in_digits if int(match[1]) != int(match[2])]
     if swappable and day_first == month_first:
         raise UnclearColumn(cells, swappable[0], "where the day or the month may come first.")
+    # A year of two digits is read as the nearest to today, so 1950 to 1999 would wrap around.
+    latest = texts[dates.argmax()]
+    if dates.max().year - dates.min().year > 75 and str(dates.max().year) not in latest:
+        raise UnclearColumn(cells, latest, "whose century is unclear.")
     return Quantity(
         f"dates from {dates.min():%Y-%m-%d} to {dates.max():%Y-%m-%d}",
         lambda texts: np.asarray((moments(texts) - dates.min()) / pd.Timedelta(days=1)),

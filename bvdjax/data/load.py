@@ -33,6 +33,7 @@ def load_dataset(
     target: str | int | None = None,
     drop: Names = (),
     categorical: Names = (),
+    numeric: Names = (),
     loss: "str | Loss | None" = None,
     test: TestData = None,
 ) -> Dataset:
@@ -48,6 +49,7 @@ def load_dataset(
         drop: Columns of a table to leave out.
         categorical: Columns of a table in which each different text is a category, whatever it
             looks like.
+        numeric: Columns of a table to keep as numbers, though they look like row numbers or IDs.
         loss: Such as `"cross_entropy"`, `"squared_error"` or `"poisson"`. By default the targets
             decide between the first two.
         test: Rows to test on, in place of the usual ones: a file, a DataFrame or `(x, y)`, in the
@@ -69,16 +71,18 @@ def load_dataset(
     chosen = None if loss is None else get_loss(loss)
     folder = Path(data_dir).expanduser() if data_dir else None
     column = None if target in (None, "") else str(target)
-    drop, categorical = _names(drop), _names(categorical)
+    drop, categorical, numeric = map(_names, (drop, categorical, numeric))
     source = str(name) if isinstance(name, str | Path) else name
     try:
         if _is_table(source):
-            return _table(source, folder, column, drop, categorical, chosen, test)
+            return _table(source, folder, column, drop, categorical, numeric, chosen, test)
         if not source.startswith("tfds:") and not source.lower().endswith(".npz"):
             files = (f"FILE{suffix}" for suffix in (".csv", ".xlsx", ".parquet", ".npz"))
             checks.one_of("dataset", source, (*DATASETS, "tfds:NAME", *files))
-        if drop or categorical:
-            raise ValueError(f"{source} is not a table. Leave out drop= and categorical=.")
+        if drop or categorical or numeric:
+            raise ValueError(
+                f"{source} is not a table. Leave out drop=, categorical= and numeric=."
+            )
         if source.startswith("tfds:"):
             return tfds.load(source.removeprefix("tfds:"), folder, column, chosen, _pair(test))
         if column:
@@ -112,6 +116,7 @@ def _table(
     target: str | None,
     drop: list[str],
     categorical: list[str],
+    numeric: list[str],
     loss: "Loss | None",
     test: TestData,
 ) -> Dataset:
@@ -134,7 +139,7 @@ def _table(
     if isinstance(test, str | Path):
         test = Path(test).expanduser()
     test_sheet = None if test is None else sheets.read(test, target)
-    data = tables.from_sheet(sheet, test_sheet, target, drop, categorical, loss)
+    data = tables.from_sheet(sheet, test_sheet, target, drop, categorical, numeric, loss)
     return replace(data, name=name, source=origin)
 
 

@@ -4,14 +4,13 @@ import csv
 import gzip
 import io
 import re
-import zipfile
-import zlib
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import charset_normalizer
 import pandas as pd
+from python_calamine import CalamineWorkbook
 
 from bvdjax.data.columns import as_text, is_amount, is_gap, tidy
 
@@ -41,25 +40,35 @@ def name_key(name: str) -> str:
 
 def read(table: Path | pd.DataFrame, target: str | None) -> Sheet:
     """The sheet in a DataFrame or a file. `target` helps to tell the header from a title."""
-    if isinstance(table, pd.DataFrame):
-        return _from_frame(table)
-    suffix = table.suffix.lower()
-    if suffix == ".parquet":
-        try:
-            return _from_frame(pd.read_parquet(table))
-        except ValueError as error:
-            raise ValueError(f"{table} is not a Parquet table. Write it again.") from error
-    if suffix in (".xlsx", ".xlsm", ".xls"):
-        return _from_workbook(table, target)
     try:
-        raw = gzip.decompress(table.read_bytes()) if suffix == ".gz" else table.read_bytes()
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{table} is damaged ({error}). Compress it again.") from None
+        contents = _contents(table) if isinstance(table, Path) else table
+    except Exception as error:  # Each library has its own kinds for a damaged file.
+        remedy = "Check the path, or save the table again."
+        raise ValueError(f"Cannot read {table} ({error}). {remedy}") from error
+    if isinstance(contents, pd.DataFrame):
+        return _from_frame(contents)
+    if isinstance(contents, str):
+        return from_text(contents, target)
+    largest = max(contents, key=lambda name: contents[name].size)
+    rows = contents[largest].apply(as_text).to_numpy().tolist()
+    notes = [f"sheet: {largest}, the largest of {len(contents)}"] if len(contents) > 1 else []
+    return _from_rows(dict(enumerate(rows, 1)), target, notes)
+
+
+def _contents(path: Path) -> pd.DataFrame | dict[str, pd.DataFrame] | str:
+    """A Parquet file's table, a workbook's tabs by name, or any other file's text."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return pd.read_parquet(path)
+    if suffix.startswith(".xls"):
+        book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
+        tabs = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
+        return {tab.name: pd.DataFrame(tab.to_python(skip_empty_area=False)) for tab in tabs}
+    raw = gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()
     encodings = ["utf_8", "utf_16", "cp1252"]
-    text = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=100).best()
-    if text is None:
-        raise ValueError(f"{table} is not UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    return from_text(str(text), target)
+    if not (texts := charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=100)):
+        raise ValueError("it is not UTF-8, UTF-16 or Windows-1252")
+    return str(texts.best())
 
 
 def from_text(text: str, target: str | None) -> Sheet:
@@ -83,7 +92,7 @@ def from_text(text: str, target: str | None) -> Sheet:
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"Line {line} is not valid CSV ({error}). Check its quotes.") from None
-    return _from_rows(rows, target)._replace(semicolons=delimiter == ";")
+    return _from_rows(rows, target, [])._replace(semicolons=delimiter == ";")
 
 
 def _from_frame(frame: pd.DataFrame) -> Sheet:
@@ -94,25 +103,11 @@ def _from_frame(frame: pd.DataFrame) -> Sheet:
         column = column.dt.total_seconds() if column.dtype.kind == "m" else column
         cells = column.astype(float) if column.dtype.kind in "iuf" else as_text(column)
         columns.append(cells.rename(str(name)))
-    return Sheet(
-        pd.concat(columns, axis=1).rename_axis("row {}"), [], categorical=tuple(categorical)
-    )
+    table = pd.concat(columns, axis=1).rename_axis("row {}")
+    return Sheet(table, [], categorical=tuple(categorical))
 
 
-def _from_workbook(path: Path, target: str | None) -> Sheet:
-    try:
-        tabs = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
-    except (ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is not an Excel workbook. Save it again as one.") from error
-    largest = max(tabs, key=lambda name: tabs[name].size)
-    rows = tabs[largest].apply(as_text).to_numpy().tolist()
-    sheet = _from_rows(dict(enumerate(rows, 1)), target)
-    if len(tabs) > 1:
-        sheet.notes.append(f"sheet: {largest}, the largest of {len(tabs)}")
-    return sheet
-
-
-def _from_rows(rows: Rows, target: str | None) -> Sheet:
+def _from_rows(rows: Rows, target: str | None, notes: list[str]) -> Sheet:
     """Find the header, and leave out the titles, comments and totals around the table."""
     rows = {line: row for line, row in rows.items() if any(row)}
     head = {line: row for line, row in list(rows.items())[:_HEAD] if _width(row) > 1}
@@ -139,26 +134,21 @@ def _from_rows(rows: Rows, target: str | None) -> Sheet:
     padded = [row[: len(names)] + [""] * (len(names) - len(row)) for row in body.values()]
     cells = pd.DataFrame(padded, pd.Index(body, name="line {}"), names, dtype=object)
 
-    notes = [] if header_line else ["no header, so the columns are numbered from 0"]
     if skipped := [str(line) for line in rows if line not in body and line != top]:
         notes.append(f"lines skipped as titles, comments or totals: {', '.join(skipped[:20])}")
     return Sheet(cells, notes, has_header=bool(header_line))
 
 
-def _filled(row: list[str]) -> int:
-    return sum(map(bool, row))
-
-
 def _width(row: list[str]) -> int:
     """The filled cells of a row, and the first one, which a header of row names leaves empty."""
-    return 1 + _filled(row[1:])
+    return 1 + sum(map(bool, row[1:]))
 
 
 def _is_footer(body: Rows) -> bool:
     """Whether the last row is a total, or a remark in its first cell."""
     last = body[next(reversed(body))]
     labels = [cell for cell in last if _TOTAL.fullmatch(cell)]
-    if _filled(last) == 1 and " " in last[0]:
+    if _width(last) == 1 and " " in last[0]:
         labels.append(last[0])
     return any(sum(label in row for row in body.values()) == 1 for label in labels)
 

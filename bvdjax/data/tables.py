@@ -38,6 +38,7 @@ def from_sheet(
     target: str | None,
     drop: Sequence[str],
     categorical: Sequence[str],
+    numeric: Sequence[str],
     loss: "Loss | None",
 ) -> Dataset:
     """Split the rows 0.6 / 0.1 / 0.3, standardise the numbers and make the categories one-hot."""
@@ -49,13 +50,23 @@ def from_sheet(
     dropped = {_position(sheet, name) for name in drop}
     if target_at in dropped:
         raise ValueError(f"{target!r} is the target. Leave it out of drop=.")
-    as_written = {_position(sheet, name) for name in categorical} | set(sheet.categorical)
-    outcomes = _read_columns(sheet, test_sheet, target_at, dropped, as_written, loss)
+    as_numbers = {_position(sheet, name) for name in numeric}
+    as_written = {_position(sheet, name) for name in categorical}
+    if both := as_numbers & as_written:
+        raise ValueError(f"Name {names[min(both)]!r} in categorical= or in numeric=, not in both.")
+    as_written |= set(sheet.categorical) - as_numbers
+    outcomes = _read_columns(sheet, test_sheet, target_at, dropped, as_written, as_numbers, loss)
     read = {at: column for at, column in outcomes.items() if isinstance(column, _Column)}
     left_out = {at: why for at, why in outcomes.items() if isinstance(why, str)}
 
     y, what = read.pop(target_at), f"target {names[target_at]!r}"
     notes, rows = list(sheet.notes), np.flatnonzero(_filled(y.values))
+    if not sheet.has_header:
+        first = ", ".join(sheet.cells.iloc[:3, target_at])
+        notes.append(
+            f"no header, so the columns are numbered 0 to {len(names) - 1}: the target is column "
+            f"{target_at}, which begins {first}"
+        )
     if len(rows) < len(y.values):
         gaps = as_text(sheet.cells.iloc[~_filled(y.values), target_at])
         written = ", ".join(map(repr, gaps.unique()))
@@ -120,6 +131,7 @@ def _read_columns(
     target_at: int,
     dropped: set[int],
     as_written: set[int],
+    as_numbers: set[int],
     loss: "Loss | None",
 ) -> dict[int, _Column | str]:
     """By position, each column as read, or else the reason for leaving it out."""
@@ -138,6 +150,8 @@ def _read_columns(
         quantity = None
         if at not in as_written:
             quantity = columns.quantity(cells, marks[at], is_target, scaled)
+        if quantity is None and at in as_numbers:
+            raise ValueError(f"Column {cells.name!r} holds text. Leave it out of numeric=.")
         if quantity is None:
             if not (is_target or at in as_written) and columns.is_free_text(cells):
                 return f"being names, IDs or free text ({cells.nunique()} different)"
@@ -150,8 +164,9 @@ def _read_columns(
             return "being blank"
         are_numbers = bool(marks[at])  # and not dates
         may_count_rows = named_as_id or (are_numbers and not is_curve)
-        if may_count_rows and not is_target and columns.is_row_number(values, named_as_id):
-            return "being a row number or an ID"
+        is_wanted = is_target or at in as_numbers
+        if may_count_rows and not is_wanted and columns.is_row_number(values, named_as_id):
+            return "being a row number or an ID (numeric= keeps it)"
         return _Column(values, quantity.read(test_cells(cells)) if test_sheet else values, quantity)
 
     outcomes: dict[int, _Column | str] = dict.fromkeys(dropped, "as asked")
