@@ -5,11 +5,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bvdjax import checks
 from bvdjax.types import Inputs
+
+if TYPE_CHECKING:
+    from bvdjax.estimators.losses import Loss
 
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test", "weights_train", "weights_test")
 
@@ -24,7 +28,7 @@ class Dataset:
         y_train: `[example]`, `[example, output]` or `[example, token]`.
         x_test: Like `x_train`. A DataFrame's columns are matched to the training ones by name.
         y_test: Like `y_train`.
-        loss: The name of the loss that the targets are meant for.
+        loss: The loss that the targets are meant for: its name, or a `Loss` of your own.
         name: What figures call the data.
         source: Where the rows came from.
         notes: Lines on how they were prepared, which a run prints and stores.
@@ -48,7 +52,7 @@ class Dataset:
     y_train: np.ndarray
     x_test: Inputs
     y_test: np.ndarray
-    loss: str | None = None
+    loss: "str | Loss | None" = None
     name: str = "arrays"
     source: str = "arrays"
     notes: tuple[str, ...] = ()
@@ -109,12 +113,13 @@ class Dataset:
         Under cross-entropy, a last axis that is one-hot or holds floats runs over the classes.
         Any other whole numbers are labels from 0.
         """
-        from bvdjax.estimators.losses import LOSSES, get_loss  # This imports JAX, which is slow.
+        from bvdjax.estimators.losses import LOSSES  # This imports JAX, which is slow.
 
         y = self.y_train
         splits = (y, self.weights_train), (self.y_test, self.weights_test)
         example_axes = max(1 if weights is None else weights.ndim for _, weights in splits)
-        if not (self.loss in LOSSES and get_loss(self.loss).takes_labels):
+        loss = LOSSES.get(self.loss) if isinstance(self.loss, str) else self.loss
+        if not (loss and loss.takes_labels):
             return math.prod(y.shape[example_axes:])
         targets = [part if weights is None else part[weights > 0] for part, weights in splits]
         has_class_axis = y.ndim > example_axes and y.shape[-1] > 1

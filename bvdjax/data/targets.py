@@ -22,13 +22,13 @@ class Encoding(NamedTuple):
 
     Attributes:
         apply: From raw targets to prepared ones.
-        loss: The name of the loss.
+        loss: What `Dataset.loss` is to hold.
         notes: A line on the loss, and a line on the targets.
         scale: What a single standardised column is divided by.
     """
 
     apply: Callable[[np.ndarray], np.ndarray]
-    loss: str
+    loss: "str | Loss"
     notes: tuple[str, str]
     scale: float | None = None
 
@@ -70,12 +70,13 @@ def choose(what: str, train: np.ndarray, test: np.ndarray, loss: "Loss | None") 
     else:
         apply, how = partial(_standardised, train), "standardised, so its variance is 1"
         scale = float(train.std(dtype=np.float64)) if train.ndim == 1 else None
-    return Encoding(apply, name, (f"loss: {name}, {why}", f"{what}: {how}"), scale)
+    notes = f"loss: {name}, {why}", f"{what}: {how}"
+    return Encoding(apply, loss.setting if loss else name, notes, scale)
 
 
 def for_loss(data: Dataset, loss: "Loss | None") -> Dataset:
     """A dataset of class labels, with its targets in the form that `loss` needs."""
-    if loss is None or loss.name == data.loss:
+    if loss is None or loss.setting == data.loss:
         return data
     if loss.takes_counts:
         raise ValueError(
@@ -85,7 +86,7 @@ def for_loss(data: Dataset, loss: "Loss | None") -> Dataset:
     form = "labels" if loss.takes_labels else "one-hot targets"
     notes = (f"loss: {loss.name} on {form}, as asked", *data.notes[1:])
     y_train, y_test = encode(data.y_train), encode(data.y_test)
-    return replace(data, y_train=y_train, y_test=y_test, loss=loss.name, notes=notes)
+    return replace(data, y_train=y_train, y_test=y_test, loss=loss.setting, notes=notes)
 
 
 def listed(values: np.ndarray) -> str:

@@ -32,7 +32,8 @@ MASKED, HUGE = -1e30, 1e18
 class Loss:
     """A Bregman loss. A new one is a subclass with a `name` and the next three methods.
 
-    Two of them return a function, so that the work on the fixed side is done once.
+    Two of them return a function, so that the work on the fixed side is done once. A loss with
+    parameters is a frozen dataclass, since equal losses share their compiled code.
     """
 
     name: ClassVar[str]
@@ -58,6 +59,11 @@ class Loss:
     def fine_divergence_from(self, centre: jax.Array) -> Divergence:
         """`divergence_from` at greater cost, for averages, which lie closer than members do."""
         return self.divergence_from(centre)
+
+    @property
+    def setting(self) -> "str | Loss":
+        """What a `Dataset` or a recipe holds for it: a built-in loss's name, or else the loss."""
+        return self.name if self.name in LOSSES else self
 
     def using(self, arithmetic: Arithmetic) -> Self:
         return dataclasses.replace(self, arithmetic=arithmetic)
@@ -327,7 +333,11 @@ LOSSES = {loss.name: loss for loss in (SquaredError(), CrossEntropy(), Poisson()
 
 
 def get_loss(loss: str | Loss) -> Loss:
-    if isinstance(loss, Loss):
-        return loss
-    checks.one_of("loss", loss, LOSSES)
-    return LOSSES[loss]
+    """A built-in loss by its name, or a `Loss` as it is."""
+    if not isinstance(loss, Loss):
+        checks.one_of("loss", loss, LOSSES)
+        return LOSSES[loss]
+    # Stored runs know a built-in loss by its name alone.
+    if not hasattr(loss, "name") or type(LOSSES.get(loss.name, loss)) is not type(loss):
+        raise ValueError(f"{type(loss).__name__} needs a name of its own. Set `name` in the class.")
+    return loss
