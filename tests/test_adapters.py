@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import importlib
 import os
 
@@ -162,15 +163,15 @@ def test_nnx():
         pytest.skip("this Flax's NNX does not import on this JAX")
 
     class Network(nnx.Module):
-        def __init__(self, rngs):
+        def __init__(self, rate=0.5, *, rngs):
             self.first, self.head = nnx.Linear(4, 5, rngs=rngs), nnx.Linear(5, 3, rngs=rngs)
-            self.norm, self.dropout = nnx.BatchNorm(5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(5, rngs=rngs), nnx.Dropout(rate, rngs=rngs)
 
         def __call__(self, x):
             x = nnx.remat(lambda layer, x: layer(x))(self.first, x)
             return self.head(self.dropout(nnx.relu(self.norm(x))))
 
-    own = [Network(nnx.Rngs(seed)) for seed in range(2)]
+    own = [Network(rngs=nnx.Rngs(seed)) for seed in range(2)]
     result = bvdjax.decompose_model(own[0], own, X, Y, "cross_entropy")
     assert type(own[0].head) is nnx.Linear
     assert not own[0].dropout.deterministic  # the caller's module is as it was
@@ -179,7 +180,7 @@ def test_nnx():
     risks = [optax.softmax_cross_entropy_with_integer_labels(network(X), Y) for network in own]
     assert result.risk == pytest.approx(np.mean(risks), rel=1e-5)
 
-    trials = bvdjax.train(bvdjax.from_nnx(Network), X, Y, trials=2, epochs=3, subsample=1, **QUIET)
+    trials = bvdjax.train(Network, X, Y, trials=2, epochs=3, subsample=1, **QUIET)
     assert trials.decompose(X, Y).variance > 0  # only their dropout masks differ
     again = bvdjax.decompose_model(own[0], trials.variables, X, Y, "cross_entropy")
     assert again.risk == trials.decompose(X, Y).risk
@@ -231,6 +232,16 @@ def test_switches_are_judged_by_what_they_do():
         def __call__(self, x, is_eval):
             return dropped(x, is_eval) if self.use_dropout else nn.Dense(3)(x)
 
+    class Variant(nn.Module):
+        dropout: bool
+
+        @nn.compact
+        def __call__(self, x):
+            return dropped(x, False) if self.dropout else nn.Dense(3)(x)
+
+    with pytest.raises(ValueError, match="To leave it so"):
+        is_noisy(Variant(False))
+    assert is_noisy(Variant(True))
     assert is_noisy(Field(True))
     assert is_noisy(Field(False))
     assert is_noisy(Option(True))
@@ -307,10 +318,60 @@ def test_a_switch_in_a_configuration():
     assert is_noisy(Configured(Config(False)))
 
 
-def test_equal_models_are_one_model(trained):
+def test_models_that_evaluate_alike_are_equal_and_keep_their_own_weights(trained):
+    as_model(Net()).layout(trained[0], X)
     assert len({as_model(Net(), "cross_entropy"), as_model(Net(), "cross_entropy")}) == 1
     assert as_model(Net()) != as_model(Net(rate=0.1))
-    assert len({bvdjax.from_linen(Net(), variables=variables) for variables in trained}) == 3
+    models = [bvdjax.from_linen(Net(), variables=variables) for variables in trained[:2]]
+    assert models[0] == models[1]
+    for model, variables in zip(models, trained):
+        head = jax.jit(model.init)(KEYS[2], X)["params"]["head"]
+        np.testing.assert_array_equal(head["kernel"], variables["params"]["head"]["kernel"])
+
+
+@pytest.mark.parametrize("adapt", [lambda apply: apply, bvdjax.from_function])
+def test_a_model_is_read_as_it_is_now(adapt):
+    now = {"activation": jnp.tanh, "scale": 1.0, "shift": np.zeros(4, "f")}
+
+    def apply(kernel, x):
+        return now["scale"] * now["activation"](x + now["shift"]) @ kernel
+
+    model, kernel = adapt(apply), X[:4, :3]
+    for change in {}, {"activation": jnp.sin}, {"scale": 1.001}, {"shift": X[0]}:
+        now |= change
+        result = bvdjax.decompose_model(model, [kernel] * 2, X, Y, "cross_entropy")
+        assert result.risk == pytest.approx(cross_entropy(apply(kernel, X)), rel=1e-5)
+
+
+def test_the_output_is_picked_as_it_is_now():
+    def apply(kernel, x):
+        return x @ kernel, 2 * x @ kernel
+
+    def pick(outputs):
+        return outputs[index]
+
+    for index in 0, 1:
+        result = bvdjax.decompose_model(apply, [X[:4, :3]] * 2, X, Y, "cross_entropy", output=pick)
+        assert result.risk == pytest.approx(cross_entropy(apply(X[:4, :3], X)[index]), rel=1e-5)
+
+
+def test_a_module_is_built_as_its_function_builds_it_now():
+    eqx = pytest.importorskip("equinox")
+
+    def build(key):
+        return eqx.nn.Sequential([eqx.nn.Dropout(rate), eqx.nn.Linear(4, 3, key=key)])
+
+    for rate in 0.0, 0.5:
+        model = as_model(build)
+        variables = model.init(KEYS[0], X)
+        z = jax.jit(jax.vmap(model.apply, (None, None, 0)))(variables, X, KEYS)[0]
+        assert (np.ptp(z, axis=0).max() > 0) == (rate > 0)
+
+
+def test_a_builder_may_have_other_arguments():
+    eqx = pytest.importorskip("equinox")
+    params = as_model(functools.partial(eqx.nn.Linear, 4, 3)).init(KEYS[0], X)["params"]
+    np.testing.assert_array_equal(params.weight, eqx.nn.Linear(4, 3, key=KEYS[0]).weight)
 
 
 def test_whole_numbers_that_would_wrap_are_refused():

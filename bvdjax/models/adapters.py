@@ -10,8 +10,8 @@ import jax
 
 from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.readout import Readout
-from bvdjax.models.cache import cached
-from bvdjax.models.calls import arguments_for, parameters_of
+from bvdjax.models.cache import up_to_date, with_shared_edition
+from bvdjax.models.calls import arguments_for, builders_parameters, parameters_of
 from bvdjax.models.equinox_models import from_equinox
 from bvdjax.models.keras_models import from_keras
 from bvdjax.models.linen_models import from_linen
@@ -22,7 +22,7 @@ from bvdjax.models.switches import Modes, Switches
 from bvdjax.types import Inputs, PyTree, UserModel, Variables
 
 
-@cached
+@with_shared_edition
 def from_function(
     apply: Callable[..., PyTree],
     readout: Callable[..., tuple[jax.Array, ...]] | None = None,
@@ -105,13 +105,14 @@ def _adapter_of(model: UserModel) -> Callable[[UserModel], Model] | None:
 def _adapter_of_function(function: UserModel) -> Callable[[UserModel], Model] | None:
     if not callable(function) or (isinstance(function, type) and issubclass(function, nn.Module)):
         return None
-    parameters = parameters_of(function).values()
+    parameters = builders_parameters(function).values()
     names = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
     if names == ["rngs"]:
         return from_nnx
     if names == ["key"]:
         return from_equinox
-    return from_function if len(names) > 1 and not isinstance(function, type) else None
+    is_class = isinstance(functools.partial(function).func, type)
+    return from_function if len(names) > 1 and not is_class else None
 
 
 def is_model(model: UserModel) -> bool:
@@ -122,7 +123,8 @@ def is_model(model: UserModel) -> bool:
 def as_model(model: UserModel, loss: str | Loss | None = None) -> Model:
     """The `Model` for a module of any JAX library, or for a function.
 
-    Equal models give equal results, which share their compiled programs.
+    Equal models give equal results, which share their compiled programs, unless what they compute
+    has changed in between.
 
     Args:
         model: A module, a function `(params, x)`, or a function that builds a module from its one
@@ -140,6 +142,6 @@ def as_model(model: UserModel, loss: str | Loss | None = None) -> Model:
             f"The model is {what}. Pass a Flax, Equinox or Keras module, a function (params, x), "
             "or what from_linen, from_nnx, from_equinox, from_keras or from_function returns."
         )
-    adapted = adapter(model)
+    adapted = up_to_date(adapter(model))
     takes_labels = loss is not None and get_loss(loss).takes_labels
-    return dataclasses.replace(adapted, logits=True) if takes_labels else adapted
+    return dataclasses.replace(adapted, logits=adapted.logits or takes_labels)

@@ -1,40 +1,77 @@
-"""Giving equal models one `Model`, so that a second call finds its programs compiled."""
+"""Making equal models equal, so that a second call finds its programs for evaluation compiled.
+
+A user's model may read anything, such as a global that has changed since the last call. So it is
+adapted afresh every time, and equals an earlier one only while it traces to the same program.
+"""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import ParamSpec
 
 import jax
+import numpy as np
 
-from bvdjax.models.model import Model
+from bvdjax.models.model import Edition, Model
 
 Arguments = ParamSpec("Arguments")
 
 
-def cached(adapter: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
-    """Remember an adapter's last few results. Its arguments are pytrees, and need no hash.
+@dataclasses.dataclass
+class _Entry:
+    call: list[object]  # an adapter, and its arguments' structure and leaves
+    edition: Edition
 
-    Arrays are equal only if they are the same array, so new weights give a new `Model`.
+
+_ENTRIES: collections.deque[_Entry] = collections.deque(maxlen=32)
+
+
+def with_shared_edition(adapter: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
+    """`adapter`, giving equal models for equal arguments. These are pytrees, and need no hash.
+
+    Arrays count by shape and dtype alone, since weights are arguments of the compiled programs.
     """
-    entries: collections.deque[tuple[object, list[object], Model]] = collections.deque(maxlen=16)
 
     @functools.wraps(adapter)
-    def remembering(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+    def sharing(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        model = adapter(*args, **kwargs)
         leaves, tree = jax.tree.flatten((args, kwargs))
-        for old_tree, old_leaves, model in list(entries):
-            if _equal(tree, old_tree) and all(map(_equal, leaves, old_leaves)):
-                return model
-        entries.append((tree, leaves, model := adapter(*args, **kwargs)))
+        call = [adapter, tree, *map(_without_contents, leaves)]
+        for entry in list(_ENTRIES):
+            if all(map(_equal, call, entry.call)):
+                return dataclasses.replace(model, edition=entry.edition)
+        _ENTRIES.append(_Entry(call, model.edition))
         return model
 
-    return remembering
+    return sharing
+
+
+def up_to_date(model: Model) -> Model:
+    """`model`, in a new edition if it no longer computes what its edition first did."""
+    if _is_unchanged(model):
+        return model
+    edition = Edition()
+    for entry in list(_ENTRIES):
+        if entry.edition is model.edition:
+            entry.edition = edition
+    return dataclasses.replace(model, edition=edition)
+
+
+def _is_unchanged(model: Model) -> bool:
+    shapes = model.edition.shapes
+    try:
+        return shapes is None or model.digest(*shapes) == model.edition.digest
+    except Exception:  # it now takes other weights or inputs; a true fault shows when it is used
+        return False
+
+
+def _without_contents(leaf: object) -> object:
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | jax.Array) else leaf
 
 
 def _equal(new: object, old: object) -> bool:
-    if new is old or type(new) is not type(old) or hasattr(new, "__array__"):
-        return new is old
     try:
-        return bool(new == old)
+        return new is old or (type(new) is type(old) and bool(new == old))
     except (ValueError, TypeError):  # it holds arrays, which compare entry by entry
         return False

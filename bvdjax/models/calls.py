@@ -24,6 +24,15 @@ def parameters_of(function: Callable[..., PyTree], skip: int = 0) -> dict[str, P
     return {p.name: p for index, p in enumerate(parameters) if index >= skip or p.kind in _VARIADIC}
 
 
+def builders_parameters(builder: Callable[..., PyTree]) -> dict[str, Parameter]:
+    """The parameters of a function, a class or a `partial`. NNX's metaclass hides `__init__`'s."""
+    partial = functools.partial(builder)
+    if not isinstance(partial.func, type):
+        return parameters_of(builder)
+    init = inspect.getattr_static(partial.func, "__init__")
+    return parameters_of(functools.partial(init, None, *partial.args, **partial.keywords))
+
+
 def arguments_for(
     parameters: Mapping[str, Parameter],
     x: Inputs,

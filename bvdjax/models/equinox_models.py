@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax
 
 from bvdjax.models import examples
-from bvdjax.models.cache import cached
-from bvdjax.models.calls import arguments_for, parameters_of, unbound_axis
+from bvdjax.models.cache import with_shared_edition
+from bvdjax.models.calls import arguments_for, builders_parameters, parameters_of, unbound_axis
 from bvdjax.models.model import Model
 from bvdjax.models.outputs import Choice
 from bvdjax.models.switches import Modes, Switches
@@ -47,14 +47,14 @@ def from_equinox(
     return dataclasses.replace(_adapt(module, switches, batched), layer=layer, output=output)
 
 
-@cached
+@with_shared_edition
 def _adapt(source: UserModel, switches: Switches | None, batched: bool) -> Model:
     import equinox as eqx
 
     def build(key: jax.Array) -> UserModel:
         if isinstance(source, tuple | eqx.Module):
             return source
-        return source(key=key) if list(parameters_of(source)) == ["key"] else source(key)
+        return source(key=key) if "key" in builders_parameters(source) else source(key)
 
     def split(network: UserModel) -> tuple[PyTree, ...]:
         """The arrays to train, the other arrays, all that is no array, and the state."""

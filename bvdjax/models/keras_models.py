@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bvdjax.models import examples
-from bvdjax.models.cache import cached
+from bvdjax.models.cache import with_shared_edition
 from bvdjax.models.calls import parameters_of
 from bvdjax.models.model import Model
 from bvdjax.models.outputs import Choice
@@ -67,7 +67,7 @@ def _variables_of(model: UserModel) -> Variables:
     }
 
 
-@cached
+@with_shared_edition
 def _adapt(
     model: UserModel, start: Variables | None, switches: Switches | None, reinitialise: bool
 ) -> Model:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from bvdjax.estimators.readout import Readout
 from bvdjax.models import examples
-from bvdjax.models.cache import cached
+from bvdjax.models.cache import with_shared_edition
 from bvdjax.models.calls import arguments_for, parameters_of, with_own_axes
 from bvdjax.models.model import Model
 from bvdjax.models.networks import Network
@@ -61,7 +61,7 @@ def from_linen(
     return dataclasses.replace(model, layer=layer, output=output)
 
 
-@cached
+@with_shared_edition
 def _network(network: Network, start: Variables | None) -> Model:
     def one_array(x: Inputs) -> jax.Array:
         if len(arrays := jax.tree.leaves(x)) > 1:
@@ -83,7 +83,7 @@ def _network(network: Network, start: Variables | None) -> Model:
     )
 
 
-@cached
+@with_shared_edition
 def _adapt(module: nn.Module, switches: Switches | None, start: Variables | None) -> Model:
     parameters = parameters_of(module.__call__)
     fields = {name: value for name, value in _fields(module).items() if name not in parameters}

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from bvdjax import checks
@@ -14,6 +16,7 @@ from bvdjax.models import tuning
 from bvdjax.models.factors import NoReadout
 from bvdjax.models.layers import InsideLoop
 from bvdjax.models.outputs import Choice
+from bvdjax.models.program import Program
 from bvdjax.models.tracing import Forward, Layout, Trace, trace
 from bvdjax.types import Inputs, PyTree, Variables
 
@@ -24,12 +27,25 @@ MISFIT = (
 )
 
 
+@dataclasses.dataclass(eq=False)
+class Edition:
+    """Shared by models that compute the same in evaluation, whatever weights they start from.
+
+    Attributes:
+        shapes: Those of the variables and inputs on which one of them was first traced.
+        digest: Of that trace.
+    """
+
+    shapes: tuple[Variables, Inputs] | None = None
+    digest: bytes = b""
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """A model that ends in a linear layer. Made by `from_linen`, `from_function` and their like.
 
     Its methods are pure functions of one trial's variables. Their outputs are always
-    `[row, *tokens, output]`.
+    `[row, *tokens, output]`. Models are equal if they evaluate alike, and may still train apart.
 
     Attributes:
         init: `(key, x)` to variables.
@@ -45,6 +61,7 @@ class Model:
         trusted: Whether `last_layer` gives the outputs by construction, and so needs no check.
         rate_scale: Multiplies the learning rate of the paper's optimiser.
         dtype: What floating-point inputs are stored as.
+        edition: Stands for `forward` and `last_layer` when models are compared.
 
     Example:
         >>> import bvdjax, numpy as np
@@ -54,17 +71,44 @@ class Model:
         ([[6.0]], [[2.0, 2.0, 2.0]])
     """
 
-    init: Callable[[jax.Array, Inputs], Variables]
-    forward: Forward
-    adopt: Callable[[PyTree], Variables]
+    init: Callable[[jax.Array, Inputs], Variables] = dataclasses.field(compare=False)
+    forward: Forward = dataclasses.field(compare=False)
+    adopt: Callable[[PyTree], Variables] = dataclasses.field(compare=False)
     output: Choice = None
     layer: str | None = None
-    last_layer: Callable[[Variables, Inputs], Readout] | None = None
+    last_layer: Callable[[Variables, Inputs], Readout] | None = dataclasses.field(
+        default=None, compare=False
+    )
     logits: bool = False
     rowwise: bool = False
     trusted: bool = False
     rate_scale: float = 1
     dtype: DTypeLike = jnp.float32
+    edition: Edition = dataclasses.field(default_factory=Edition)
+
+    def __post_init__(self) -> None:
+        if callable(self.output):  # what it picks may change, and no digest covers that
+            object.__setattr__(self, "edition", Edition())
+
+    def digest(self, variables: Variables, x: Inputs) -> bytes:
+        """A hash of the program that evaluates the model now, on arrays of these shapes."""
+
+        def evaluate(variables: Variables, x: Inputs, key: jax.Array) -> PyTree:
+            returned = jax.tree.leaves(self.forward(variables, x, key, False)[0])
+            arrays = [leaf for leaf in returned if isinstance(leaf, jax.Array)]
+            return arrays, self.last_layer and self.last_layer(variables, x)
+
+        with tuning.plain():
+            program = Program(evaluate, variables, x, jax.random.key(0))
+        digest = hashlib.sha256(str(program.jaxpr).encode())
+        with jax.core.eval_context():  # the caller may be being traced
+            for constant in program.constants():
+                if isinstance(constant, jax.core.Tracer):
+                    continue
+                holds_keys = isinstance(constant, jax.Array) and is_key(constant)
+                array = jax.random.key_data(constant) if holds_keys else constant
+                digest.update(np.asarray(array).tobytes())
+        return digest.digest()
 
     def layout(self, variables: Variables, x: Inputs, depth: int = 1) -> Layout:
         """The shape of the members at `depth`. Refuses a model that has none. Runs nothing."""
@@ -173,6 +217,8 @@ def _find_layout(
     model: Model, tree: jax.tree_util.PyTreeDef, shapes: tuple[PyTree, ...], depth: int
 ) -> Layout:
     variables, x = jax.tree.unflatten(tree, shapes)
+    if model.edition.shapes is None and not model.trusted:  # nothing is compiled without a layout
+        model.edition.digest, model.edition.shapes = model.digest(variables, x), (variables, x)
     if depth == 1 and model.last_layer is not None:
         hidden, kernel, _ = jax.eval_shape(model.last_layer, variables, x)
         if not model.trusted:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 
-from bvdjax.models.cache import cached
-from bvdjax.models.calls import arguments_for, parameters_of
+from bvdjax.models.cache import with_shared_edition
+from bvdjax.models.calls import arguments_for, builders_parameters, parameters_of
 from bvdjax.models.model import Model, is_key
 from bvdjax.models.outputs import Choice
 from bvdjax.models.switches import USUAL, Modes, Switches
@@ -49,7 +49,7 @@ def from_nnx(
     return dataclasses.replace(model, layer=layer, output=output)
 
 
-@cached
+@with_shared_edition
 def _adapt(
     builder: Callable[..., UserModel] | None, parts: PyTree, switches: Switches | None
 ) -> Model:
@@ -58,7 +58,7 @@ def _adapt(
     def build(key: jax.Array | int) -> UserModel:
         if builder is None:
             return nnx.merge(*parts, copy=True)
-        by_name = list(parameters_of(builder)) == ["rngs"]
+        by_name = "rngs" in builders_parameters(builder)
         return builder(rngs=nnx.Rngs(key)) if by_name else builder(nnx.Rngs(key))
 
     def split(network: UserModel) -> tuple[PyTree, ...]:

@@ -92,6 +92,7 @@ class Program:
 
     Attributes:
         results: What the function returns, with a `Value` in place of each array.
+        jaxpr: The program as JAX traced it.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Program:
                 traced.in_avals, sources, jax.tree.leaves((variables, x, key))
             )
         ]
+        self.jaxpr = traced
         self._steps: list[Step] = []
         results = self._add(traced, arguments, None)
         self.results = jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -142,6 +144,11 @@ class Program:
             step.number = len(self._steps)
             self._steps.append(step)
         return [read(atom) for atom in jaxpr.outvars]
+
+    def constants(self) -> list[ArrayLike]:
+        """The numbers and arrays that the steps read, other than the arguments."""
+        operands = dict.fromkeys(value for step in self._steps for value in step.inputs)
+        return [value.array for value in operands if not (value.step or value.sources)]
 
     def run(self, wanted: PyTree) -> PyTree:
         """The arrays for a pytree of values.

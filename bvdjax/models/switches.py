@@ -139,7 +139,7 @@ class Modes:
             flipped = switches | {name: (not value, not value)}
             if not activity(False, flipped) or activity(True, flipped) == activity(True, switches):
                 continue
-            if not re.search(rf"(^|[_.])({_TRAINING_WORDS}|{_EVALUATION_WORDS})($|_)", name):
+            if not self._is_named_like_a_switch(name):
                 raise ValueError(
                     f"With {name}={value} the model's dropout or BatchNorm is idle in training. If "
                     f"{name} is its switch, pass its adapter, such as from_linen, switches="
@@ -148,6 +148,11 @@ class Modes:
             switches[name] = not value, value
         self._warn_of_idle_dropout(arguments, switches)
         return switches
+
+    def _is_named_like_a_switch(self, name: str) -> bool:
+        """A field such as `dropout` is not: it may as well say whether the model has any."""
+        words = set(re.split(r"[_.]", name)) - (set() if name in self._parameters else {"dropout"})
+        return any(re.fullmatch(f"{_TRAINING_WORDS}|{_EVALUATION_WORDS}", word) for word in words)
 
     def _describes_the_model(self, name: str) -> bool:
         """Whether a flag says what the model is, as `use_dropout` does, and not its mode."""
