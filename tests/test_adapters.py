@@ -180,6 +180,13 @@ def test_nnx():
     risks = [optax.softmax_cross_entropy_with_integer_labels(network(X), Y) for network in own]
     assert result.risk == pytest.approx(np.mean(risks), rel=1e-5)
 
+    states = [nnx.state(network, nnx.Not(nnx.RngState)) for network in own]
+    for parameters in map(nnx.state, own), states, map(nnx.to_pure_dict, states):
+        same = bvdjax.decompose_model(Network, list(parameters), X, Y, "cross_entropy")
+        assert same.risk == pytest.approx(np.mean(risks), rel=1e-5)
+    with pytest.raises(ValueError, match="lack norm/mean"):
+        bvdjax.decompose_model(own[0], [nnx.state(own[0], nnx.Param)] * 2, X, Y, "cross_entropy")
+
     trials = bvdjax.train(Network, X, Y, trials=2, epochs=3, subsample=1, **QUIET)
     assert trials.decompose(X, Y).variance > 0  # only their dropout masks differ
     again = bvdjax.decompose_model(own[0], trials.variables, X, Y, "cross_entropy")
@@ -291,6 +298,19 @@ def test_named_batch_statistics_cover_one_trials_batch():
     means = [2 * X[trials.rows(trial)].mean(0) for trial in range(2)]
     stats = trials.variables["batch_stats"]["BatchNorm_0"]
     np.testing.assert_allclose(stats["mean"], means, atol=1e-5)
+
+
+def test_a_head_that_runs_only_in_training():
+    class Inception(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            z = nn.Dense(3, name="head")(x)
+            return (z, nn.Dense(3, name="auxiliary")(x)) if train else z
+
+    model = as_model(Inception())
+    variables = jax.jit(model.init)(KEYS[0], X)
+    z, _ = model.apply(variables, X, KEYS[1])
+    np.testing.assert_allclose(z, X @ variables["params"]["head"]["kernel"], atol=1e-5)
 
 
 def test_pretrained_weights_with_a_new_head(trained):

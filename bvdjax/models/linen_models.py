@@ -132,11 +132,17 @@ def _adapt(module: nn.Module, switches: Switches | None, start: Variables | None
     modes = Modes(call, parameters, fields, switches)
 
     @with_own_axes
-    def initialise(key: jax.Array, x: Inputs) -> Variables:
-        return _without_notes(run("init", key, x, key, False, modes.values(training=False)))
+    def init_in_mode(key: jax.Array, x: Inputs, training: bool) -> Variables:
+        return _without_notes(run("init", key, x, key, training, modes.values(training)))
 
     def init(key: jax.Array, x: Inputs) -> Variables:
+        initialise = functools.partial(init_in_mode, training=False)
         variables = initialise(key, x)
+        if modes.values(training=True):  # some layers, such as an auxiliary head, run only then
+            in_training = functools.partial(init_in_mode, training=True)
+            made = jax.eval_shape(in_training, key, x)
+            if _named(made.get("params")).keys() > _named(variables.get("params")).keys():
+                initialise, variables = in_training, in_training(key, x)
         if others := variables.keys() - {"params", "batch_stats"}:
             # What `perturb` makes, under any name, has the shape of one batch and is no state.
             larger = jax.eval_shape(initialise, key, examples.shapes(x, 2 * examples.count(x)))
@@ -150,6 +156,11 @@ def _adapt(module: nn.Module, switches: Switches | None, start: Variables | None
 
 def _shapes(tree: PyTree) -> list[tuple[int, ...]]:
     return [leaf.shape for leaf in jax.tree.leaves(tree)]
+
+
+def _named(tree: PyTree) -> dict[str, PyTree]:
+    leaves = jax.tree.leaves_with_path(nn.unbox(tree))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): a for path, a in leaves}
 
 
 def _fields(owner: PyTree) -> dict[str, object]:
@@ -201,12 +212,7 @@ def _started_from(start: Variables | None, fresh: Variables) -> Variables:
     """Fresh variables, with the user's own weights wherever there are any."""
     if start is None:
         return fresh
-
-    def named(tree: PyTree) -> dict[str, PyTree]:
-        leaves = jax.tree.leaves_with_path(nn.unbox(tree))
-        return {jax.tree_util.keystr(path, simple=True, separator="/"): a for path, a in leaves}
-
-    given, needed = named(start), named(fresh)
+    given, needed = _named(start), _named(fresh)
     for name, array in given.items():
         if name not in needed or needed[name].shape != jnp.shape(array):
             there = f"the shape {needed[name].shape}" if name in needed else "nothing"

@@ -54,6 +54,7 @@ def _adapt(
     builder: Callable[..., UserModel] | None, parts: PyTree, switches: Switches | None
 ) -> Model:
     from flax import nnx
+    from flax.nnx.traversals import flatten_mapping
 
     def build(key: jax.Array | int) -> UserModel:
         if builder is None:
@@ -80,11 +81,26 @@ def _adapt(
         or (isinstance(value, bool) and (name in own or USUAL.get(name) == (True, False)))
     }
 
+    def holding(weights: PyTree) -> UserModel:
+        """A copy of the module with the weights of a `State`, or of its pure dict."""
+        network = nnx.clone(template)
+        _, params, _, state = split(network)
+        weights = nnx.to_pure_dict(weights) if isinstance(weights, nnx.State) else weights
+        given = flatten_mapping(weights) if isinstance(weights, dict) else {}
+        for path, _ in (*nnx.to_flat_state(params), *nnx.to_flat_state(state)):
+            if path not in given:
+                raise ValueError(
+                    f"A trial's parameters lack {'/'.join(map(str, path))}. Pass its module, or "
+                    "nnx.state(module), which also holds BatchNorm's statistics."
+                )
+        nnx.update(network, weights)
+        return network
+
     def adopt(trained: PyTree) -> Variables:
-        if isinstance(trained, dict):
+        if isinstance(trained, dict) and trained.keys() == {"params", "state"}:
             return trained
         is_module = isinstance(trained, nnx.Module)
-        _, params, _, state = split(nnx.clone(trained) if is_module else nnx.merge(graph, trained))
+        _, params, _, state = split(nnx.clone(trained) if is_module else holding(trained))
         return {"params": params, "state": state}
 
     def call(
