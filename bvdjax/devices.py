@@ -45,7 +45,7 @@ def has_bfloat16() -> bool:
 def describe() -> str:
     """For example `8 x TPU v5 lite`, or `2 CPU cores`."""
     if on_cpu():
-        return f"{cores()} CPU cores"
+        return "1 CPU core" if cores() == 1 else f"{cores()} CPU cores"
     return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
 
 

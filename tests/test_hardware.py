@@ -147,3 +147,8 @@ def test_each_process_of_a_job_gets_its_gpus(loopback, environments, gpus):
 
 def test_outside_a_job_there_is_nothing_to_join(loopback):
     assert "Start the command with srun or mpirun" in commands.finish(commands.start(JOIN), 1)
+
+
+def test_a_single_core_is_named_in_the_singular(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0})
+    assert devices.describe() == "1 CPU core"

@@ -78,7 +78,7 @@ def runtime(tmp_path, monkeypatch):
 def test_a_cpu_runtime_is_accepted(runtime, capsys):
     assert install.jax_requirement(install.accelerator()) == "jax"
     install.require(install.accelerator())
-    assert "CPU cores" in capsys.readouterr().out
+    assert "CPU core" in capsys.readouterr().out
 
 
 @on_a_linux_cpu
