@@ -9,6 +9,7 @@ import pytest
 import bvdjax
 
 torch = pytest.importorskip("torch")
+prune = pytest.importorskip("torch.nn.utils.prune")
 nn, F = torch.nn, torch.nn.functional
 
 X = torch.from_numpy(np.random.default_rng(0).normal(size=(6, 4)).astype("f"))
@@ -138,6 +139,72 @@ def test_the_model_is_left_as_it_was_also_after_an_error():
     assert state() == before
 
 
+def test_what_a_pass_caches_in_the_model_is_undone():
+    """As a rotary embedding does, this one keeps a buffer and a note of its size in step."""
+
+    def caching(net, h):
+        if len(h) > net.cached_rows:
+            net.cached_rows, net.ones = len(h), torch.ones(len(h), 1)
+        return net.head(h * net.ones[: len(h)])
+
+    nets = [Net(seed, caching).eval() for seed in range(2)]
+    for net in nets:
+        net.cached_rows = 2
+        net.register_buffer("ones", torch.ones(2, 1), persistent=False)
+        prune.identity(net.head, "weight")
+    model, weight = nets[0], nets[0].head.weight
+    expected = np.stack([units(net.body(X), net.head.weight, net.head.bias) for net in nets])
+    batches = [(X[:3], Y[:3]), (X[3:], Y[3:])]
+    result = bvdjax.decompose_model(model, [n.state_dict() for n in nets], batches, loss=SOFTMAX)
+    oracle.assert_terms(result, expected, Y, SOFTMAX, rtol=1e-4)
+    assert (model.cached_rows, len(model.ones)) == (2, 2)
+    assert model.head.weight is weight
+
+
+class Adapted(nn.Module):
+    def __init__(self, base, adapter_first):
+        super().__init__()
+        self.base, self.adapter_first = base, adapter_first
+        self.down, self.up = nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        if self.adapter_first:
+            return 3 * self.up(self.down(x)) + self.base(x)
+        return self.base(x) + 3 * self.up(self.down(x))
+
+    def merged(self):
+        layer = copy.deepcopy(self.base).requires_grad_(False)
+        layer.weight += 3 * (self.up.weight @ self.down.weight).detach()
+        layer.bias += 3 * self.up(self.down.bias).detach()
+        return layer
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_lora_gives_the_terms_of_the_merged_weights(adapter_first, depth):
+    nets = [Net(seed, lambda net, h: (net.head(h) / 2).log_softmax(1)) for seed in range(2)]
+    merged = copy.deepcopy(nets)
+    for net, plain in zip(nets, merged):
+        net.body[0], net.head = (Adapted(base, adapter_first) for base in (net.body[0], net.head))
+        plain.body[0], plain.head = net.body[0].merged(), net.head.merged()
+    result, expected = (
+        bvdjax.decompose_model(trials[0], trials, X, Y, SOFTMAX, depth=depth)
+        for trials in (nets, merged)
+    )
+    assert result.members == expected.members
+    for name in "risk", "bias", "variance", "diversity":
+        assert getattr(result, name) == pytest.approx(getattr(expected, name), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_alone_gives_its_risk_and_diversity_with_no_warning():
+    net = Net(0)
+    result = bvdjax.decompose_model(net, None, X, Y, SOFTMAX)
+    expected = oracle.per_example(members([net]), Y, SOFTMAX)
+    for name in "risk", "diversity":
+        assert getattr(result, name) == pytest.approx(expected[name].mean(), rel=1e-4)
+
+
 def test_batches_are_halved_when_memory_runs_out():
     def small(net, h):
         if len(h) > 2:
@@ -222,7 +289,6 @@ def test_distilgpt2s_risk_is_the_loss_that_transformers_reports():
     texts = ["A network is an ensemble of its units.", "They often disagree."]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    with pytest.warns(UserWarning, match="one trial"):
-        result = bvdjax.decompose_model(model, None, batch, loss=SOFTMAX)
+    result = bvdjax.decompose_model(model, None, batch, loss=SOFTMAX)
     assert result.risk == pytest.approx(model(**batch).loss.item(), rel=1e-5)
     assert (result.members, result.examples) == (768, batch.attention_mask.sum() - 2)

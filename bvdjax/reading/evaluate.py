@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Iterator
 
+import flax.linen as nn
 import jax
 import numpy as np
 
@@ -14,7 +16,8 @@ from bvdjax.estimators.decomposition import Decomposition
 from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import CrossEntropy, Loss, get_loss
 from bvdjax.estimators.readout import Readout
-from bvdjax.models.adapters import as_model
+from bvdjax.models.adapters import as_model, is_model
+from bvdjax.models.model import Model
 from bvdjax.models.outputs import Choice
 from bvdjax.reading.batches import TestSet, as_test_set, count_rows
 from bvdjax.reading.ensembles import decompose_ensembles
@@ -56,7 +59,8 @@ def decompose_model(
         parameters: A list with each trial's parameters: for Linen, variables or a `TrainState`;
             for PyTorch, a module or a state dict; for the others, a model. JAX trees may instead
             be stacked on their first axis. The trials should have started from one initialisation,
-            so that their units correspond. For PyTorch, None means `model` alone.
+            so that their units correspond. None means `model` alone, if it holds its weights,
+            which gives its risk and diversity.
         x: The inputs, with rows first: an array, a tuple of positional arguments or a dict of
             keyword arguments. Or an iterable of batches, which need not fit in memory together.
             A batch is `(x, y)`, `(x, y, weights)`, or a dict of inputs and `"labels"`.
@@ -100,7 +104,12 @@ def decompose_model(
     decompose = decompose_reader
     if ensemble is not None:
         decompose = functools.partial(decompose_ensembles, size=ensemble)
-    with _reading(model, parameters, test_set, loss, output) as (reader, test_set):
+    with (
+        _reading(model, parameters, test_set, loss, output) as (reader, test_set),
+        warnings.catch_warnings(),
+    ):
+        if parameters is None or parameters is model:  # the user wants one model's terms
+            warnings.filterwarnings("ignore", "With one trial")
         return decompose(
             reader,
             test_set,
@@ -146,7 +155,18 @@ def _reading(
         jax_model = as_model(model, network_loss)
         if output is not None:
             jax_model = dataclasses.replace(jax_model, output=output)
+        if parameters is None:
+            parameters = [_with_weights(model)]
         yield JaxReader(jax_model, stacked(jax_model, parameters)), test_set
+
+
+def _with_weights(model: UserModel) -> UserModel:
+    """A model that is to stand as the only trial."""
+    if not is_model(model) or isinstance(model, nn.Module | Model):
+        raise ValueError(
+            "parameters is None, but this model holds no weights. Pass a list with each trial's."
+        )
+    return model
 
 
 def decompose_reader(

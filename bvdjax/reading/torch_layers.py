@@ -51,6 +51,9 @@ class Place(NamedTuple):
     occurrence: int  # among the calls of that function with a weight of that shape
 
 
+Visit = Callable[[Place, Layer], torch.Tensor]
+
+
 class Watch(TorchFunctionMode):
     """A context in which `visit(place, layer)` computes the result of each linear layer.
 
@@ -58,7 +61,7 @@ class Watch(TorchFunctionMode):
         largest: The bytes of the largest tensor that any call computed.
     """
 
-    def __init__(self, visit: Callable[[Place, Layer], torch.Tensor] | None = None) -> None:
+    def __init__(self, visit: Visit | None = None) -> None:
         super().__init__()
         self._visit, self.largest = visit, 1
         self._calls: collections.Counter[tuple[Function, torch.Size]] = collections.Counter()

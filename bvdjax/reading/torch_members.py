@@ -6,14 +6,15 @@ it may be a fixed scale, a bias, a pool over positions, or a shift that a softma
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from bvdjax.estimators.losses import Loss
 from bvdjax.reading.batches import count_rows
-from bvdjax.reading.torch_layers import CONVOLUTIONS, Layer, Place, Watch
+from bvdjax.reading.torch_adapters import Adapter, Call, adapters_among
+from bvdjax.reading.torch_layers import CONVOLUTIONS, Layer, Place, Visit, Watch
 from bvdjax.reading.torch_trials import Trial
 from bvdjax.types import Inputs
 
@@ -22,7 +23,7 @@ MISFIT = (
     "The last linear layer does not reproduce the model's output, so something follows it that is "
     "no fixed scale, bias or mean pool: an activation, a max pool or a second branch. Make the "
     "model return that layer's raw output, or choose another of its outputs with output=. A final "
-    "softmax or single sigmoid needs loss='cross_entropy'. Merge any adapter into that layer."
+    "softmax or single sigmoid needs loss='cross_entropy'. Merge any adapter other than LoRA."
 )
 
 
@@ -30,9 +31,17 @@ class _StopForwardError(Exception):
     """Ends a forward pass whose outputs are not needed."""
 
 
-def find_layer(trial: Trial, x: Inputs, depth: int) -> Place:
+class AdaptedLayer(NamedTuple):
+    """Where a linear layer is, and any low-rank adapters that add to its result."""
+
+    place: Place
+    adapters: list[Adapter]
+
+
+def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
     """The linear layer at `depth` from the end, among those that the output depends on."""
     tags: dict[Place, torch.Tensor] = {}
+    calls: list[Call] = []
 
     def tagged(place: Place, layer: Layer) -> torch.Tensor:
         # Only layers that lead straight to the output can be the last, so cut the graph at each.
@@ -40,7 +49,8 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> Place:
             result = layer.apply(layer.inputs)
         torch.set_grad_enabled(True)
         tags[place] = result.new_zeros((), requires_grad=True)
-        return result + tags[place]
+        calls.append(Call(place, layer, result + tags[place]))
+        return calls[-1].result
 
     with torch.no_grad():
         with Watch(tagged):
@@ -54,31 +64,38 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> Place:
             "The model's output does not come from a linear layer. Make the model return the raw "
             "output of its last one, or choose another of its outputs with output=."
         )
-    if depth > len(places):
-        raise ValueError(f"depth is {depth}, but the model has {len(places)} linear layers.")
-    return places[-depth]
+    adapters = adapters_among(calls)
+    layers = [
+        AdaptedLayer(place, [one for one in adapters.get(place, ()) if one.up in places])
+        for place in places
+    ]
+    in_adapters = {part for layer in layers for adapter in layer.adapters for part in adapter}
+    layers = [layer for layer in layers if layer.place not in in_adapters]
+    if depth > len(layers):
+        raise ValueError(f"depth is {depth}, but the model has {len(layers)} linear layers.")
+    return layers[-depth]
 
 
 def _run(
-    trial: Trial, x: Inputs, place: Place, replace: Callable[[Layer], torch.Tensor]
-) -> tuple[torch.Tensor | None, Layer]:
-    """The outputs when `replace` computes one layer, or None if it stops there; and that layer."""
-    layers, z = [], None
+    trial: Trial, x: Inputs, places: Collection[Place], replace: Visit
+) -> tuple[torch.Tensor | None, dict[Place, Layer]]:
+    """The outputs when `replace` computes some layers, or None if it stops; and those layers."""
+    layers, z = {}, None
 
-    def visit(current: Place, layer: Layer) -> torch.Tensor:
-        if current != place:
+    def visit(place: Place, layer: Layer) -> torch.Tensor:
+        if place not in places:
             return layer.apply(layer.inputs)
-        layers.append(layer)
-        return replace(layer)
+        layers[place] = layer
+        return replace(place, layer)
 
     with torch.no_grad(), contextlib.suppress(_StopForwardError), Watch(visit):
         z = trial(x)
-    if not layers:
+    if len(layers) < len(places):
         raise ValueError("The model ends in different layers on different inputs. Make it use one.")
-    return z, layers[0]
+    return z, layers
 
 
-def _stop(layer: Layer) -> torch.Tensor:
+def _stop(place: Place, layer: Layer) -> torch.Tensor:
     raise _StopForwardError
 
 
@@ -119,11 +136,12 @@ class Head(NamedTuple):
     pools: bool  # whether the layer's positions are pooled into one for each row
 
 
-def measure_head(trial: Trial, row: Inputs, place: Place) -> Head:
+def measure_head(trial: Trial, row: Inputs, last: AdaptedLayer) -> Head:
     """Measure what follows the last layer, by setting its result on one row to zero."""
-    results, positions = [], []
+    downs, ups = ([adapter[end] for adapter in last.adapters] for end in (0, 1))
+    results, positions = {}, {}
 
-    def zeroed(layer: Layer) -> torch.Tensor:
+    def zeroed(place: Place, layer: Layer) -> torch.Tensor:
         if layer.weight[0].numel() != layer.units_last(layer.inputs).shape[-1]:
             raise ValueError(
                 "The model ends in a convolution that is wider than 1 x 1 or has groups, so it has "
@@ -131,24 +149,33 @@ def measure_head(trial: Trial, row: Inputs, place: Place) -> Head:
             )
         shape = layer.units_last(result := layer.apply(layer.inputs)).shape
         torch.set_grad_enabled(True)
-        results.append(result.new_zeros(len(layer.weight), requires_grad=True))
-        positions.append(math.prod(shape[:-1]))
-        return layer.from_units_last(results[0].expand(shape)).contiguous() + 0
+        results[place] = result.new_zeros(len(layer.weight), requires_grad=True)
+        positions[place] = math.prod(shape[:-1])
+        return layer.from_units_last(results[place].expand(shape)).contiguous() + 0
 
-    z, layer = _run(trial, row, place, zeroed)
+    z, layers = _run(trial, row, [last.place, *downs, *ups], zeroed)
     with torch.enable_grad():
-        z = by_row(z, 1, place)
+        z = by_row(z, 1, last.place)
         token_axes, z = z.ndim - 2, z.flatten(0, -2)
         signs = _contrast(z)
-        scale = torch.autograd.grad(z[0], results, signs)[0] / signs
+        pulls = torch.autograd.grad(z[0], [results[end] for end in (last.place, *ups)], signs)
+    layer, scale = layers[last.place], pulls[0] / signs
+    kernel, bias = _scaled_weights(layer, scale)
+    for down, up, pull in zip(downs, ups, pulls[1:]):
+        down_kernel, down_bias = _scaled_weights(layers[down], pull.new_ones(()))
+        up_kernel, up_bias = _scaled_weights(layers[up], pull / signs)
+        kernel, bias = kernel + down_kernel @ up_kernel, bias + down_bias @ up_kernel + up_bias
+    bias = bias + z[0].detach().to(bias)
+    pools = not token_axes and (positions[last.place] > 1 or layer.inputs.ndim > 2)
+    return Head(last.place, kernel.cpu(), bias.cpu(), scale, token_axes, pools)
+
+
+def _scaled_weights(layer: Layer, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The kernel `[unit, output]` and the bias that give a layer's results times `scale`."""
     dtype = torch.promote_types(layer.weight.dtype, torch.float32)
     kernel = layer.weight.detach().flatten(1).to(dtype).T
-    bias = z[0].detach().to(dtype)
-    if layer.bias is not None:
-        bias = bias + scale * layer.bias.detach().to(dtype)
-    kernel = kernel if bool((scale == 1).all()) else kernel * scale
-    pools = not token_axes and (positions[0] > 1 or layer.inputs.ndim > 2)
-    return Head(place, kernel.cpu(), bias.cpu(), scale, token_axes, pools)
+    bias = kernel.new_zeros(kernel.shape[1]) if layer.bias is None else layer.bias.detach()
+    return kernel if bool((scale == 1).all()) else kernel * scale, bias.to(dtype) * scale
 
 
 def hidden_units(trial: Trial, x: Inputs, head: Head, loss: Loss, check: bool) -> torch.Tensor:
@@ -158,11 +185,11 @@ def hidden_units(trial: Trial, x: Inputs, head: Head, loss: Loss, check: bool) -
     """
     rows, pulled = count_rows(x), []
     if not check and not head.pools and head.token_axes <= 1:
-        layer = _run(trial, x, head.place, _stop)[1]
+        layer = _run(trial, x, [head.place], _stop)[1][head.place]
         shape = (rows, *[-1] * head.token_axes, len(head.kernel))
         return layer.units_last(layer.inputs).reshape(shape).to(head.kernel.dtype)
 
-    def computed(layer: Layer) -> torch.Tensor:
+    def computed(place: Place, layer: Layer) -> torch.Tensor:
         result = layer.apply(layer.inputs)
         if not head.pools:
             return result
@@ -170,7 +197,8 @@ def hidden_units(trial: Trial, x: Inputs, head: Head, loss: Loss, check: bool) -
         pulled.append(result.requires_grad_())
         return result.clone()
 
-    z, layer = _run(trial, x, head.place, computed)
+    z, layers = _run(trial, x, [head.place], computed)
+    layer = layers[head.place]
     hidden = layer.units_last(layer.inputs).detach().to(head.kernel.dtype)
     with torch.enable_grad():
         z = by_row(z, rows, head.place)
@@ -207,7 +235,7 @@ def _check(z: torch.Tensor, hidden: torch.Tensor, head: Head, loss: Loss, layer:
         raise ValueError(MISFIT)
 
 
-def earlier_units(trial: Trial, x: Inputs, place: Place, head: Place) -> torch.Tensor:
+def earlier_units(trial: Trial, x: Inputs, earlier: AdaptedLayer, head: Place) -> torch.Tensor:
     """The units that enter the layer at `place` as members, `[member, row, *tokens, output]`.
 
     Member `j` is `m h_j J_j + z - J h`, where `J` is the Jacobian of the outputs `z` with respect
@@ -215,16 +243,17 @@ def earlier_units(trial: Trial, x: Inputs, place: Place, head: Place) -> torch.T
     """
     rows, gates = count_rows(x), []
 
-    def gated(layer: Layer) -> torch.Tensor:
+    def gated(place: Place, layer: Layer) -> torch.Tensor:
         units = layer.units_last(layer.inputs).detach()
         if units.shape[:-1].numel() % rows:
             raise ValueError("That layer does not have the rows first. Pass another depth=.")
         torch.set_grad_enabled(True)
-        gates.append(units.new_ones(rows, 1, units.shape[-1], requires_grad=True))
+        if not gates:  # which the layer's adapters share
+            gates.append(units.new_ones(rows, 1, units.shape[-1], requires_grad=True))
         inputs = (units.reshape(rows, -1, units.shape[-1]) * gates[0]).reshape(units.shape)
         return layer.apply(layer.from_units_last(inputs)).contiguous()
 
-    z = _run(trial, x, place, gated)[0]
+    z = _run(trial, x, [earlier.place, *(one.down for one in earlier.adapters)], gated)[0]
     with torch.enable_grad():
         z = by_row(z, rows, head)
         if torch.autograd.grad(z[0].square().sum(), gates, retain_graph=True)[0][1:].any():

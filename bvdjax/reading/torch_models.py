@@ -14,8 +14,8 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.reading import torch_members
 from bvdjax.reading.batches import count_rows
 from bvdjax.reading.reader import Members, is_checked
-from bvdjax.reading.torch_layers import Place, Watch
-from bvdjax.reading.torch_members import Head
+from bvdjax.reading.torch_layers import Watch
+from bvdjax.reading.torch_members import AdaptedLayer, Head
 from bvdjax.reading.torch_trials import Trial, as_tensors, map_tensors
 from bvdjax.types import Inputs
 
@@ -68,7 +68,7 @@ class TorchReader:
         self._most_rows = math.inf
         self._batches_read = [0] * self.trials
         # What the first row shows, and later batches reuse:
-        self._places: dict[int, list[Place]] = {}  # each trial's layer, by depth
+        self._layers_by_depth: dict[int, list[AdaptedLayer]] = {}  # each trial's
         self._heads: list[Head] = []
         self._last_layer: tuple[np.ndarray, ...] = ()  # all trials' kernels and biases
         self._growth: dict[object, tuple[float, float]] = {}
@@ -79,8 +79,8 @@ class TorchReader:
         heads = self._layers(x, depth=1)
 
         def read(number: int, batch: Inputs) -> torch.Tensor:
-            z = self._trials[number](batch)
-            return self._with_both_logits(torch_members.by_row(z, count_rows(batch), heads[number]))
+            z, head = self._trials[number](batch), heads[number].place
+            return self._with_both_logits(torch_members.by_row(z, count_rows(batch), head))
 
         return self._spans("outputs", read, x)
 
@@ -94,7 +94,7 @@ class TorchReader:
         heads, layers = self._layers(x, depth=1), self._layers(x, depth)
 
         def read(number: int, batch: Inputs) -> torch.Tensor:
-            trial, layer, head = self._trials[number], layers[number], heads[number]
+            trial, layer, head = self._trials[number], layers[number], heads[number].place
             members = torch_members.earlier_units(trial, batch, layer, head)
             return self._with_both_logits(members.swapaxes(0, 1))
 
@@ -107,22 +107,22 @@ class TorchReader:
                 values.append(function(number, trial))
         return values
 
-    def _layers(self, x: Inputs, depth: int) -> list[Place]:
-        if depth not in self._places:
+    def _layers(self, x: Inputs, depth: int) -> list[AdaptedLayer]:
+        if depth not in self._layers_by_depth:
             row = _rows(x, 0, 1)
-            places = self._each_trial(lambda _, trial: torch_members.find_layer(trial, row, depth))
-            if len(shapes := {place.weight_shape for place in places}) > 1:
+            layers = self._each_trial(lambda _, trial: torch_members.find_layer(trial, row, depth))
+            if len(shapes := {layer.place.weight_shape for layer in layers}) > 1:
                 raise ValueError(
                     f"The trials' layers have the different shapes {sorted(shapes)}, so their "
                     "units do not correspond. Pass trials of one architecture."
                 )
-            self._places[depth] = places
-        return self._places[depth]
+            self._layers_by_depth[depth] = layers
+        return self._layers_by_depth[depth]
 
     def _measure_heads(self, x: Inputs) -> None:
-        row, places = _rows(x, 0, 1), self._layers(x, depth=1)
+        row, layers = _rows(x, 0, 1), self._layers(x, depth=1)
         self._heads = self._each_trial(
-            lambda number, trial: torch_members.measure_head(trial, row, places[number])
+            lambda number, trial: torch_members.measure_head(trial, row, layers[number])
         )
         with self._trials[0].loaded(self._keeps_weights):
             self._hidden_units(0, row)

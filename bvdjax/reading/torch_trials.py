@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -50,6 +51,7 @@ class Trial:
         floats = (tensor for tensor in self._own.values() if tensor.is_floating_point())
         self._dtype = next(floats, torch.zeros(())).dtype
         self._placed: State | None = None
+        self._running: State = {}
 
     @property
     def bytes_to_move(self) -> int:
@@ -59,17 +61,13 @@ class Trial:
     @contextlib.contextmanager
     def loaded(self, keep: bool) -> Iterator[None]:
         """A context in which the trial can be called. With `keep`, its weights stay placed."""
-        modes = {part: part.training for part in self._module.modules()}
         try:
-            # The flags are set directly, as an overridden eval() may change weights.
-            for part in modes:
-                part.training = False
-            with torch.inference_mode(False), torch.no_grad():
+            with _evaluating(self._module), torch.inference_mode(False), torch.no_grad():
                 self._placed = self._placed or self._on_device()
+                self._running = dict(self._placed)  # in which a pass may replace buffers
                 yield
         finally:
-            for part, training in modes.items():
-                part.training = training
+            self._running = {}
             if not keep:
                 self._placed = None
 
@@ -79,7 +77,7 @@ class Trial:
         args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
         watch = LogitsWatch()
         with watch if self._logits else contextlib.nullcontext():
-            outputs = torch.func.functional_call(self._module, self._placed or {}, args, kwargs)
+            outputs = torch.func.functional_call(self._module, self._running, args, kwargs)
         return watch.logits_of(_chosen(outputs, self._output))
 
     def _as_input(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -96,6 +94,27 @@ class Trial:
         for name in {*_mutable(self._module), *inferred}:
             placed[name] = placed.get(name, self._own[name]).detach().clone()
         return placed
+
+
+@contextlib.contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """A context for evaluation mode, after which every attribute is as it was.
+
+    A pass may set some: pruning and weight normalisation set the weights, and a rotary embedding
+    notes the length that its buffers were last made for.
+    """
+    originals = {part: vars(part) for part in module.modules()}
+    try:
+        for part, attributes in originals.items():
+            part.__dict__ = {
+                name: value.copy() if type(value) in (dict, OrderedDict, list, set) else value
+                for name, value in attributes.items()
+            }
+            part.training = False  # directly, as an overridden eval() may change weights
+        yield
+    finally:
+        for part, attributes in originals.items():
+            part.__dict__ = attributes
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
