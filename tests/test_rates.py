@@ -46,6 +46,15 @@ def test_every_trial_learns_on_any_scale(model, x, y, loss):
     assert outcome.train_loss.max() < 0.25 * trainer.draws.constant_loss
 
 
+def test_small_targets_get_a_higher_rate_even_if_the_guess_learns():
+    def pilot(tried, max_step):
+        return [1e-5 / rate if rate < 2 else math.inf for rate in tried]
+
+    guess = rates.Choice(0.1, 0.0)
+    assert rates.choose(guess, 1e-3, pilot).rate == 1
+    assert rates.choose(guess, 1.0, pilot).rate == 0.1
+
+
 def test_counts_in_the_hundreds_with_outlying_inputs_are_learnt():
     """Without clipping, every rate either diverges on the outliers or is too slow."""
     x = np.random.default_rng(1).standard_t(2, size=X.shape).astype("f")

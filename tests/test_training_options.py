@@ -1,6 +1,7 @@
 """Users' models, optimisers and additions, against plain loops."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
 import jax
@@ -214,6 +215,19 @@ def test_float64_weights_train_inside_a_scope():
     first, last = (jax.tree.leaves(tree)[-1] for tree in (outcome.recorded, outcome.variables))
     assert last.dtype == np.float64
     assert np.abs(last - first[:, 0]).max() > 0.01
+
+
+def test_a_callers_scopes_reach_the_thread_that_compiles_ahead():
+    model = nn.Sequential([nn.Dense(5, param_dtype=float), nn.tanh, nn.Dense(3, param_dtype=float)])
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        trainer = trainer_of(model)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(trainer.prepare).result()
+        outcome = run(trainer)
+        products = [line for line in trainer.lowered().as_text().splitlines() if "dot_gen" in line]
+    assert jax.tree.leaves(outcome.variables)[0].dtype == np.float64
+    assert products
+    assert all("HIGHEST" in line for line in products)
 
 
 def test_inputs_may_be_a_dict():

@@ -17,6 +17,7 @@ from bvdjax.training.ledger import Ledger
 from bvdjax.training.loop import Loop
 from bvdjax.training.placement import Layout
 from bvdjax.training.programs import Program, shapes_of
+from bvdjax.training.scopes import Scope
 from bvdjax.training.state import Assignment, Numbers, Shared, State
 
 Result = TypeVar("Result")
@@ -96,10 +97,8 @@ class Engine:
         passes: int = 0,
     ) -> Iterator[Stretch]:
         """Train one chunk, whose trials have made this many passes, to its end."""
-        program, total = (
-            self.program(len(trials), numbers),
-            int(numbers.epochs) + self.loop.extra_passes,
-        )
+        program = self.program(len(trials), numbers)
+        total = int(numbers.epochs) + self.loop.extra_passes
         filled = [*trials, *[trials[-1]] * (-len(trials) % jax.local_device_count())]
         states, assignments = jax.device_put(
             jax.tree.map(lambda *leaves: np.stack(leaves), *filled), sharding.shardings()[0]
@@ -131,7 +130,7 @@ class Engine:
         ledger.load()
         chunks, stop = ledger.chunks(self.capacity), threading.Event()
         for size in {len(chunk) for chunk in chunks}:
-            self.program(size, numbers).compile()  # here, under the caller's JAX settings
+            self.program(size, numbers).compile()
 
         def is_over() -> bool:
             return stop.is_set() or bool(numbers.strict and ledger.diverged)
@@ -148,11 +147,11 @@ class Engine:
                 if is_over():
                     return
 
-        x64 = jax.enable_x64.value  # which a caller's scope sets for its own thread only
+        scope = Scope()
 
         def in_worker(chunk: list[int]) -> None:
             try:
-                with jax.enable_x64(x64):
+                with scope.entered():
                     run_chunk(chunk)
             except BaseException:
                 stop.set()  # before this thread takes up the next chunk

@@ -134,9 +134,7 @@ class Job:
             schedule_epoch=np.array(updates / self._draws.training.epochs, np.float32),
             patience=np.array(NEVER, np.int32),
         )
-        size = min(
-            self._engine.capacity, len(self._mine)
-        )  # as in training, which shares its program
+        size = min(self._engine.capacity, len(self._mine))  # as in training, to share its program
         tried = [*candidates, *[candidates[-1]] * size][:size]
         trials = [(self._first_state, assignment(self._loop, self._draws, 0, r)) for r in tried]
         (last,) = collections.deque(self._engine.stretches(trials, self._shared, short), maxlen=1)

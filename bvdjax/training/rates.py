@@ -20,6 +20,7 @@ RUNGS_BELOW, RUNGS_ABOVE = 40, 6
 RETRIES = 6  # how often a whole run is begun again
 CLEARLY = 0.8  # a loss is clearly better than another if it is under this share of it
 LEARNT = 0.95  # a pilot has learnt if its loss is under this share of the best constant's
+SMALL_LOSS = 0.01  # a constant's loss under this means small gradients, and room for higher rates
 MAX_STEP = 0.003  # of the weights' norm, where we clip
 RUNGS_CLIPPED = 5
 
@@ -101,8 +102,10 @@ def choose(guess: Choice, constant_loss: float, pilot: Pilot) -> Choice:
         return clipped_choice if clipped_choice.retries else guess
     if best is None:  # no rate helps, so the fault lies elsewhere
         return guess
-    if best == at_guess and best.loss >= learnt:
-        best = _climb(best, ladder(guess.rate, range(1, RUNGS_ABOVE + 1), max_step), learnt)
+    has_small_targets = constant_loss < SMALL_LOSS
+    if best == at_guess and (best.loss >= learnt or has_small_targets):
+        above = ladder(guess.rate, range(1, RUNGS_ABOVE + 1), max_step)
+        best = _climb(best, above, 0 if has_small_targets else learnt)
     elif math.isinf(at_guess.loss) and not max_step:
         clipped = _climb(best, ladder(best.rate, range(RUNGS_CLIPPED), MAX_STEP), 0)
         if clipped != best:

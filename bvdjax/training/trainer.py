@@ -25,6 +25,7 @@ from bvdjax.training.loop import Loop
 from bvdjax.training.objective import Augment, Objective, Penalty
 from bvdjax.training.optimizers import Updater, paper_sgd
 from bvdjax.training.programs import Program, shapes_of
+from bvdjax.training.scopes import Scope
 from bvdjax.training.settings import Training
 from bvdjax.training.state import NEVER, Batch, Numbers, Outcome, Shared
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel, Variables
@@ -69,10 +70,11 @@ class Trainer:
         back_off: bool | None = None,
     ) -> None:
         _refuse_conflicts(training, optimizer, validation, augment=augment, penalty=penalty)
-        self.loss = examples.network_loss(training.loss)
+        self.loss, self._scope = examples.network_loss(training.loss), Scope()
         self.model, self.x = as_model(model, self.loss), examples.inputs(x)
         self._sample = self._as_stored(examples.take(self.x, slice(2)))
-        variables = jax.eval_shape(self.model.init, jax.random.key(0), self._sample)
+        # A new function, so that JAX cannot answer from a trace of what `init` did before.
+        variables = jax.eval_shape(lambda x: self.model.init(jax.random.key(0), x), self._sample)
         self.tokens, _, self.outputs = examples.output_shape(self.model, variables, self.x)
         y, weights = self._targets(self.x, y, weights)
         self._validation = None if validation is None else self._validation_set(validation)
@@ -148,8 +150,9 @@ class Trainer:
 
     def prepare(self) -> None:
         """Compile what `run` needs. Safe to call ahead of time, from another thread."""
-        self._start.compile()
-        self.compile()
+        with self._scope.entered():
+            self._start.compile()
+            self.compile()
 
     def run(self, checkpoints: Checkpoints, report: Callable[[Report], object]) -> Outcome:
         """Train what is left of every trial.
