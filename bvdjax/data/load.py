@@ -71,15 +71,15 @@ def load_dataset(
     chosen = None if loss is None else get_loss(loss)
     folder = Path(data_dir).expanduser() if data_dir else None
     column = None if target in (None, "") else str(target)
-    drop, categorical, numeric = map(_names, (drop, categorical, numeric))
+    overrides = _overrides(drop=drop, categorical=categorical, numeric=numeric)
     source = str(name) if isinstance(name, str | Path) else name
     try:
         if _is_table(source):
-            return _table(source, folder, column, drop, categorical, numeric, chosen, test)
+            return _table(source, folder, column, overrides, chosen, test)
         if not source.startswith("tfds:") and not source.lower().endswith(".npz"):
             files = (f"FILE{suffix}" for suffix in (".csv", ".xlsx", ".parquet", ".npz"))
             checks.one_of("dataset", source, (*DATASETS, "tfds:NAME", *files))
-        if drop or categorical or numeric:
+        if overrides:
             raise ValueError(
                 f"{source} is not a table. Leave out drop=, categorical= and numeric=."
             )
@@ -95,8 +95,14 @@ def load_dataset(
         raise ValueError(f"Cannot read {path} ({error.strerror}). Check the path.") from error
 
 
-def _names(names: Names) -> list[str]:
-    return [str(name) for name in ([names] if isinstance(names, str | int) else names)]
+def _overrides(**arguments: Names) -> dict[str, str]:
+    """For each column that is named, the argument that names it."""
+    overrides: dict[str, str] = {}
+    for argument, names in arguments.items():
+        for name in map(str, [names] if isinstance(names, str | int) else names):
+            if overrides.setdefault(name, argument) not in (argument, "drop"):
+                raise ValueError(f"Name {name!r} in categorical= or in numeric=, not in both.")
+    return overrides
 
 
 def _is_table(source: Source) -> bool:
@@ -114,9 +120,7 @@ def _table(
     source: Source,
     data_dir: Path | None,
     target: str | None,
-    drop: list[str],
-    categorical: list[str],
-    numeric: list[str],
+    overrides: dict[str, str],
     loss: "Loss | None",
     test: TestData,
 ) -> Dataset:
@@ -139,7 +143,7 @@ def _table(
     if isinstance(test, str | Path):
         test = Path(test).expanduser()
     test_sheet = None if test is None else sheets.read(test, target)
-    data = tables.from_sheet(sheet, test_sheet, target, drop, categorical, numeric, loss)
+    data = tables.from_sheet(sheet, test_sheet, target, overrides, loss)
     return replace(data, name=name, source=origin)
 
 

@@ -1,10 +1,8 @@
 """From a table to a `Dataset`, prepared as the paper prepares California Housing."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,13 +12,10 @@ from bvdjax.data import columns, prepare, targets
 from bvdjax.data.columns import UnclearColumn, as_text
 from bvdjax.data.dataset import Dataset
 from bvdjax.data.sheets import Sheet, name_key
-
-if TYPE_CHECKING:
-    from bvdjax.estimators.losses import Loss
+from bvdjax.estimators.losses import Loss
 
 
-@dataclass(frozen=True)
-class _Column:
+class _Column(NamedTuple):
     """A column once read: floats with NaN for blanks, or text with "" for them.
 
     `values` are those of the table, and `test_values` those of a separate test table or, if there
@@ -36,26 +31,23 @@ def from_sheet(
     sheet: Sheet,
     test_sheet: Sheet | None,
     target: str | None,
-    drop: Sequence[str],
-    categorical: Sequence[str],
-    numeric: Sequence[str],
-    loss: "Loss | None",
+    overrides: dict[str, str],
+    loss: Loss | None,
 ) -> Dataset:
-    """Split the rows 0.6 / 0.1 / 0.3, standardise the numbers and make the categories one-hot."""
+    """Split the rows 0.6 / 0.1 / 0.3, standardise the numbers and make the categories one-hot.
+
+    `overrides` holds "drop", "categorical" or "numeric" for each column that the user named.
+    """
     names = list(sheet.cells.columns)
     if target is None:
         hint = "" if sheet.has_header else " The file seems to have no header."
         raise ValueError(f"Name the column to predict with target=: {', '.join(names)}.{hint}")
     target_at = _position(sheet, target)
-    dropped = {_position(sheet, name) for name in drop}
-    if target_at in dropped:
+    roles = dict.fromkeys(sheet.categorical, "categorical")
+    roles |= {_position(sheet, name): role for name, role in overrides.items()}
+    if roles.get(target_at) == "drop":
         raise ValueError(f"{target!r} is the target. Leave it out of drop=.")
-    as_numbers = {_position(sheet, name) for name in numeric}
-    as_written = {_position(sheet, name) for name in categorical}
-    if both := as_numbers & as_written:
-        raise ValueError(f"Name {names[min(both)]!r} in categorical= or in numeric=, not in both.")
-    as_written |= set(sheet.categorical) - as_numbers
-    outcomes = _read_columns(sheet, test_sheet, target_at, dropped, as_written, as_numbers, loss)
+    outcomes = _read_columns(sheet, test_sheet, target_at, roles, loss)
     read = {at: column for at, column in outcomes.items() if isinstance(column, _Column)}
     left_out = {at: why for at, why in outcomes.items() if isinstance(why, str)}
 
@@ -126,15 +118,10 @@ def _position(sheet: Sheet, name: str) -> int:
 
 
 def _read_columns(
-    sheet: Sheet,
-    test_sheet: Sheet | None,
-    target_at: int,
-    dropped: set[int],
-    as_written: set[int],
-    as_numbers: set[int],
-    loss: "Loss | None",
+    sheet: Sheet, test_sheet: Sheet | None, target_at: int, roles: dict[int, str], loss: Loss | None
 ) -> dict[int, _Column | str]:
     """By position, each column as read, or else the reason for leaving it out."""
+    dropped = [at for at, role in roles.items() if role == "drop"]
     kept = {at: cells for at, (_, cells) in enumerate(sheet.cells.items()) if at not in dropped}
     marks = _decimal_marks(kept, sheet.semicolons)
     # With nothing else to learn from, 1, 2, 3, ... is the x of a curve.
@@ -147,25 +134,23 @@ def _read_columns(
     def read(at: int, cells: pd.Series) -> _Column | str:
         is_target, named_as_id = at == target_at, columns.is_id(cells.name)
         scaled = not (is_target and loss and loss.takes_counts)
-        quantity = None
-        if at not in as_written:
-            quantity = columns.quantity(cells, marks[at], is_target, scaled)
-        if quantity is None and at in as_numbers:
+        as_written, as_numbers = roles.get(at) == "categorical", roles.get(at) == "numeric"
+        quantity = None if as_written else columns.quantity(cells, marks[at], is_target, scaled)
+        if quantity is None and as_numbers:
             raise ValueError(f"Column {cells.name!r} holds text. Leave it out of numeric=.")
         if quantity is None:
-            if not (is_target or at in as_written) and columns.is_free_text(cells):
+            if not (is_target or as_written) and columns.is_free_text(cells):
                 return f"being names, IDs or free text ({cells.nunique()} different)"
             texts = as_text(cells), as_text(test_cells(cells))
-            category = cache(columns.categories(texts[0], is_target, at in as_written))
+            category = cache(columns.categories(texts[0], is_target, as_written))
             own, other = (part.map(category).to_numpy(str) for part in texts)
             return _Column(own, other, None)
         values = quantity.read(cells)
         if np.isnan(values).all() and not is_target:
             return "being blank"
         are_numbers = bool(marks[at])  # and not dates
-        may_count_rows = named_as_id or (are_numbers and not is_curve)
-        is_wanted = is_target or at in as_numbers
-        if may_count_rows and not is_wanted and columns.is_row_number(values, named_as_id):
+        may_count = (named_as_id or (are_numbers and not is_curve)) and not as_numbers
+        if may_count and not is_target and columns.is_row_number(values, named_as_id):
             return "being a row number or an ID (numeric= keeps it)"
         return _Column(values, quantity.read(test_cells(cells)) if test_sheet else values, quantity)
 
