@@ -12,6 +12,7 @@ import pytest
 
 import bvdjax
 from bvdjax.cli.main import main
+from bvdjax.training import rates
 
 RUNS = Path(__file__).parent / "runs"
 TINY = {"widths": [3], "trials": 3, "epochs": 6, "warmup": 1, "record": [2], "progress": False}
@@ -28,7 +29,9 @@ def mark_checkpoints(out):
         np.savez(file, **dict(np.load(file)) | {"state.outcome.diverged": np.True_})
 
 
-@pytest.mark.parametrize("folder", sorted(RUNS.glob("*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder", sorted(path.parent for path in RUNS.glob("*/run.json")), ids=lambda path: path.name
+)
 def test_a_stored_run_opens_whole(folder):
     head, run = json.loads((folder / "run.json").read_text()), bvdjax.load_run(folder)
     for field in "kind", "name", "recipe", "data", "environments":
@@ -72,6 +75,21 @@ def test_format_1_grows_under_the_defaults_that_it_began_with(tmp_path):
         np.testing.assert_allclose(run.to_pandas()[term], old.to_pandas()[term], rtol=1e-3)
     with pytest.raises(ValueError, match=r"subsample is 0\.9 there and 0\.5 here"):
         bvdjax.sweep(out=out, widths=[4], subsample=0.5, **call)
+
+
+def test_format_1_keeps_a_presets_rate_and_its_default_folder(tmp_path, monkeypatch):
+    """The heads are those that 0.2 wrote for these commands, and the risks those that it got."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bvdjax.plots.save_figures", lambda *_: [])
+    monkeypatch.setattr(rates, "choose", lambda *_: pytest.fail("It looked for another rate."))
+    shutil.copytree(RUNS / "format_1_commands", "runs")
+    shutil.move("runs/t.csv", "t.csv")
+    small = ["double-descent", "--widths=4", "--trials=2", "--epochs=4"]
+    main([*small, "--preset=digits", "--parameterization=standard"])
+    main([*small, "--preset=digits", "--dataset=t.csv", "--target=c"])
+    main([*small, "--dataset=t.csv", "--target=y", "--subsample=0.9", "--seed=1"])
+    risks = [bvdjax.load_run(run).to_pandas().risk[0] for run in sorted(tmp_path.glob("runs/*"))]
+    assert risks == pytest.approx([0.6963, 2.489, 0.3682], rel=1e-3)
 
 
 class Net(nn.Module):

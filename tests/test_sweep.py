@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -21,6 +22,7 @@ import bvdjax
 from bvdjax.estimators.terms import TERMS
 from bvdjax.sweeps import points, tables
 from bvdjax.training import trainer
+from bvdjax.trials import behaviour
 
 TINY = {"widths": [4], "trials": 3, "epochs": 6, "warmup": 1, "record": [2], "progress": False}
 SHARES = {"subsample": [0.25, 0.5]}
@@ -265,7 +267,7 @@ def test_each_kind_of_code_is_recognised(name, code, tmp_path):
         ({"over": {"subsampel": [0.5]}}, "Did you mean 'subsample'"),
         ({"over": {"seed": 3}}, "Give it a list"),
         ({"over": {"seed": []}}, "no values"),
-        ({"over": {"seed": [1]}, "seed": 2}, "both in over and given"),
+        ({"over": {"seed": [1]}, "seed": 2}, "also given a value"),
         ({"over": {"optimizer": [optax.sgd(1), optax.adam(1)]}}, "Name them"),
         ({"over": {"learning_rate": [1]}, "optimizer": optax.adam(1)}, "no effect"),
         ({"over": {"bias": [1]}, "model": lambda width, bias: Net(width)}, "name of a column"),
@@ -278,6 +280,123 @@ def test_bad_axes_are_refused_before_anything_is_written(arguments, message, tmp
     with pytest.raises(ValueError, match=message):
         bvdjax.sweep(out=tmp_path / "run", **OWN | arguments)
     assert not (tmp_path / "run").exists()
+
+
+def test_one_cell_never_stands_for_two_values(tmp_path):
+    def call(over, out=tmp_path):
+        return bvdjax.sweep("digits", out=out, over=over, **TINY)
+
+    call({"subsample": {"small": 0.25}})
+    with pytest.raises(ValueError, match=r"subsample is '0\.25' there and '0\.1' here"):
+        call({"subsample": {"small": 0.1}})
+    with pytest.raises(ValueError, match="cannot be told apart"):
+        call({"subsample": [1, 1.0]})
+    assert not points.is_at({"seed": "1700000000001"}, {"seed": 1700000000002})
+    assert not points.is_at({"momentum": "0.99999"}, {"momentum": 0.999999})
+
+
+def test_a_rate_that_was_found_is_not_one_that_was_given(tmp_path):
+    def call(**more):
+        data = 300 * X, X[:, 0], 300 * X, X[:, 0]
+        return bvdjax.sweep(model=Net, widths=[3], out=tmp_path, **OWN | {"data": data} | more)
+
+    run = call()
+    assert run.recipe["learning_rate"] == run.trials().settings.learning_rate < 0.01
+    with pytest.raises(ValueError, match=r"'found for the data' there and 0\.01 here"):
+        call(learning_rate=0.01)  # the guess that the search began with
+    grown = call(over={"learning_rate": [1e-9]}).to_pandas()
+    assert grown.learning_rate.tolist() == ["1e-09", "None"]
+
+
+def test_other_data_is_refused_under_another_loss_or_on_an_axis(tmp_path):
+    small = {"widths": [2], "trials": 2, "epochs": 1, "learning_rate": 1e-3, "progress": False}
+    counts = bvdjax.Dataset(X, np.arange(40) % 2, X, np.arange(40) % 2, "poisson")
+    values = bvdjax.Dataset(X, X[:, 0], X, X[:, 0], "squared_error")
+    bvdjax.sweep(data=values, out=tmp_path / "one", **small)
+    with pytest.raises(ValueError, match="data is not the same"):
+        bvdjax.sweep(data=counts, out=tmp_path / "one", **small | {"widths": [3]})
+
+    def write(folder, power):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        pd.DataFrame(X**power, columns=[*"uvy"]).to_csv(tmp_path / folder / "t.csv", index=False)
+        return tmp_path / folder / "t.csv"
+
+    over = {"dataset": [write("a", 1), write("b", 2)]}
+    files = {"over": over, "target": "y", "out": tmp_path / "two"}
+    run = bvdjax.sweep(**files, **small)
+    alone = bvdjax.sweep(dataset=tmp_path / "a" / "t.csv", target="y", **small)
+    assert run.to_pandas().risk[0] == alone.to_pandas().risk[0]
+    write("a", 3)
+    with pytest.raises(ValueError, match="data is not the same"):
+        bvdjax.sweep(**files, **small)
+
+
+def test_weights_without_their_head_are_not_taken_up(copy):
+    for name in "run.json", "results.csv", "history.csv":
+        (copy / name).unlink()
+    with pytest.raises(ValueError, match=r"weights.*of its own"):
+        bvdjax.sweep("digits", out=copy, over=SHARES, seed=1, **TINY)
+
+
+def test_a_table_saved_by_excel_or_pandas_keeps_its_points(tmp_path):
+    over = {"weight_decay": [10**-4.5], "steps": [None, 5]}
+    first = bvdjax.sweep("digits", over=over, out=tmp_path, **TINY).to_pandas()
+    text = pd.read_csv(tmp_path / "results.csv").to_csv(float_format="%.6G", index=False)
+    saved = f"\ufeff{text},,,\n".replace("\n", "\r\n").encode()
+    (tmp_path / "results.csv").write_bytes(saved)
+    run = bvdjax.sweep("digits", over=over, out=tmp_path, unbiased=False, **TINY)
+    assert (tmp_path / "results.csv").read_bytes() == saved
+    np.testing.assert_allclose(run.evaluate(*TEST).risk, first.risk)
+    (tmp_path / "results.csv").write_text(text.splitlines(keepends=True)[0])
+    assert (
+        bvdjax.sweep("digits", over=over, out=tmp_path, **TINY).to_pandas().risk.equals(first.risk)
+    )
+
+
+def test_a_loss_axis_is_evaluated_on_labels():
+    over = {"loss": ["cross_entropy", "squared_error"]}
+    run = bvdjax.sweep("digits", over=over, learning_rate=0.01, **TINY)
+    np.testing.assert_allclose(run.evaluate(*TEST).risk, run.to_pandas().risk)
+    votes = run.evaluate(*TEST, loss="zero_one")
+    np.testing.assert_allclose(votes.risk, run.to_pandas().test_error)
+    z = outputs(run.trials(loss="cross_entropy"), DIGITS.x_test).argmax(2)
+    most = np.max([(z == label).mean(0) for label in range(10)], axis=0)
+    assert votes.disagreement[0] == pytest.approx(1 - most.mean())
+
+
+def test_a_new_test_set_is_matched_by_its_column_names(tmp_path):
+    table = pd.DataFrame(X, columns=[*"abc"])
+    data = table, table.a, table, table.a
+    run = bvdjax.sweep(widths=[3], out=tmp_path, learning_rate=0.01, **OWN | {"data": data})
+    again = bvdjax.load_run(tmp_path).evaluate(table[[*"cab"]], table.a)
+    assert again.risk[0] == pytest.approx(run.to_pandas().risk[0])
+
+
+def warm(steps):
+    return optax.adam(optax.linear_schedule(0, 1e-3, steps))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "old", "new"),
+    [
+        (lambda v: optax.adamw(1e-3, weight_decay=v), 1e-6, 2e-6),
+        (lambda v: optax.chain(optax.add_decayed_weights(v), optax.adam(1e-3)), 1e-5, 2e-5),
+        (lambda v: optax.adam(1e-3, b2=v), 0.999, 0.9999),
+        (lambda v: optax.adam(1e-3, eps=v), 1e-8, 1e-7),
+        (warm, 100, 110),
+        (lambda v: optax.MultiSteps(optax.adam(1e-3), v), 32, 64),
+        (lambda v: optax.chain(optax.clip_by_global_norm(v), optax.adam(1e-3)), 5.0, 10.0),
+        (lambda v: optax.stateless(lambda g, _: {"w": g["w"] * np.tri(20, k=v)}), 0, 1),
+    ],
+)
+def test_a_small_change_to_an_optimiser_shows(make, old, new):
+    def probe(value):
+        shapes = {"w": jax.ShapeDtypeStruct((20, 20), np.float32)}
+        return behaviour.of_optimizer(optax.with_extra_args_support(make(value)), shapes, 10**5)
+
+    then, now = probe(old), probe(new)
+    assert not all(behaviour.same(then[aspect], now[aspect]) for aspect in then)
 
 
 CELLS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False))

@@ -15,7 +15,7 @@ import bvdjax
 from bvdjax import checks
 from bvdjax.cli import flags
 from bvdjax.cli.plot import draw
-from bvdjax.sweeps.formats import has_head, read_head
+from bvdjax.sweeps.formats import Json, has_head, read_head
 from bvdjax.sweeps.recipe import PRESETS, SETTINGS, Recipe, preset
 from bvdjax.training.settings import duration, setting
 
@@ -53,49 +53,70 @@ def parse_axes(texts: Collection[str]) -> dict[str, list[Any]]:
         name = "widths" if name == "width" else name
         checks.one_of("setting for --over", name, SETTINGS)
         parser, parts = flags.parser_for(Recipe, name), [v.strip() for v in values.split(",") if v]
+        unset = () if isinstance(getattr(Recipe, name), tuple) else None
         if name == "widths":
             parser = flags.parser_for(Recipe, "trials")
-        elif isinstance(getattr(Recipe, name), tuple):
+        elif unset == ():
             parts = [part.replace("+", ",") for part in parts]
         try:
-            over.setdefault(name, []).extend(parser.parse(part) for part in parts)
+            parsed = [unset if part == "None" else parser.parse(part) for part in parts]
         except ValueError as error:
             raise ValueError(f"Cannot read --over={text} ({error}). See --help.") from None
+        over.setdefault(name, []).extend(parsed)
     return over
 
 
-def folder(
-    name: str | None, recipe: Recipe, over: dict[str, list[Any]], data_dir: str | None
-) -> Path:
-    """Where a run is stored by default: named by its preset and by how it departs from it."""
+def folder(name: str | None, given: Json, over: dict[str, list[Any]], data_dir: str | None) -> Path:
+    """Where a run is stored by default: named by its preset and by how it departs from it.
+
+    Args:
+        given: The settings that have flags.
+    """
+    recipe = preset(name, **given)
     base = preset(name) if name else preset(dataset=recipe.dataset)
-    changes = {
-        k: v for k, v in recipe.settings().items() if v != getattr(base, k) and k != "widths"
-    }
-    if others := tuple(sorted(set(over) - {"widths"})):
-        changes["over"] = others
-    path = flags.default_folder(name or Path(recipe.dataset.replace(":", "-")).stem, changes)
-    if has_head(path) and Path(recipe.dataset).suffix:  # another file may have the same stem
-        from bvdjax.sweeps.study import dataset_of
+    others = tuple(sorted(set(over) - {"widths"}))
+
+    def named(recipe: Recipe, base: Recipe) -> Path:
+        changes = {k: v for k, v in recipe.settings().items() if v != getattr(base, k)}
+        changes = {k: v for k, v in changes.items() if k != "widths"}
+        stem = name or Path(recipe.dataset.replace(":", "-")).stem
+        return flags.default_folder(stem, changes | ({"over": others} if others else {}))
+
+    path, in_format_1 = named(recipe, base), named(*_as_in_format_1(base, given))
+    if has_head(in_format_1) and read_head(in_format_1).began_in_format_1:
+        path = in_format_1
+    if not has_head(path):
+        return path
+    head = read_head(path)
+    if Path(recipe.dataset).suffix or Path(head.recipe["dataset"] or "").suffix:
+        from bvdjax.sweeps.study import dataset_of  # other data may have the same stem
 
         first_point = recipe.replace(**{axis: values[0] for axis, values in over.items() if values})
         digest = dataset_of(first_point, data_dir).digest
-        if digest not in read_head(path).digests.values():
+        if digest not in head.digests.values():
             return path.with_name(f"{path.name}-{digest[:8]}")
     return path
+
+
+def _as_in_format_1(base: Recipe, given: Json) -> tuple[Recipe, Recipe]:
+    """The recipe and its base as they were when format 1 named a folder after their differences."""
+    rate = base.replace(loss=given.get("loss")).learning_rate  # only a loss unset a preset's rate
+    base = base.replace(sampling=base.sampling or "subsample").settled()
+    subsample = {"subsample": None} if given.get("sampling") == "halves" else {}  # which is new
+    return dataclasses.replace(base, **{"learning_rate": rate, **subsample, **given}), base
 
 
 @flags.plain_errors()
 def main(argv: list[str] | None = None) -> None:
     given = flags.parse(argv, __doc__, Options, Recipe, epilogue=_presets())
     options = Options(**{k: given.pop(k) for k in vars(Options()) if k in given})
-    recipe, over = preset(options.preset, **given), parse_axes(options.over or ())
+    over = parse_axes(options.over or ())
     if options.distributed:
         bvdjax.join_hosts()
     run = bvdjax.sweep(
         options.preset,
         over=over,
-        out=options.out or folder(options.preset, recipe, over, options.data_dir),
+        out=options.out or folder(options.preset, given, over, options.data_dir),
         data_dir=options.data_dir,
         keep_weights=options.keep_weights,
         checkpoint_dir=options.checkpoint_dir,

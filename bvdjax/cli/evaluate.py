@@ -61,10 +61,11 @@ def main(argv: list[str] | None = None) -> None:
     question = flags.parse(argv, __doc__, Options, Question)
     options = Options(**{k: question.pop(k) for k in vars(Options()) if k in question})
     run = bvdjax.load_run(options.run)
-    if run.kind != "double_descent" or run.data["source"] == "arrays":
+    has_own_model = "model" in read_head(Path(options.run).expanduser()).code
+    if run.kind != "double_descent" or run.data["source"] == "arrays" or has_own_model:
         raise ValueError(
-            f"{options.run} was not trained on a dataset that the command can load. In Python, "
-            "call bvdjax.load_run(...).evaluate(x, y)."
+            f"{options.run} is not a sweep of a built-in network on data that the command can "
+            "load. In Python, call bvdjax.load_run(...).evaluate(x, y)."
         )
 
     import pandas as pd
@@ -75,7 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     parts = []
     for cells in run.to_pandas()[data_axes].drop_duplicates().to_dict("records") or [{}]:
         data = _test_set(run, cells, options)
-        parts.append(run.evaluate(data.x_test, data.y_test, at=cells, **question))
+        test_set = data.x_test, data.y_test
+        parts.append(run.evaluate(*test_set, at=cells, weights=data.weights_test, **question))
     table = pd.concat(parts, ignore_index=True)
     if "risk_se" in table:
         print(summary.shown(table, run.axes).to_string(index=False), summary.KEY, sep="\n")

@@ -8,7 +8,7 @@ import numpy as np
 
 from bvdjax.data.dataset import Dataset
 from bvdjax.estimators.decomposition import Decomposition
-from bvdjax.estimators.losses import get_loss
+from bvdjax.estimators.losses import LOSSES, get_loss
 from bvdjax.estimators.terms import TERMS
 from bvdjax.reading.ensembles import EnsembleDecomposition
 from bvdjax.sweeps.tables import Row
@@ -31,12 +31,16 @@ def terms_row(trials: Trials, x: Inputs, y: ArrayLike, **options: Any) -> dict[s
     """The terms on a test set, and for classes the test error, with their standard errors."""
     result = trials.decompose(x, y, **options)
     names = [name for name in TERMS if name not in ("noise", "disagreement")]
+    votes = result.loss in LOSSES and LOSSES[result.loss].votes
+    names += ["disagreement"] if votes else []
     names += ["noise"] if options.get("truth") is not None else []
     row = {name: getattr(result, name) for name in names}
     row |= {f"{name}_se": getattr(result.standard_error, name) for name in names}
     if isinstance(result, EnsembleDecomposition):
         row["diversity_within"] = result.within
-    if trials.classifies and y is not None:
+    if votes:
+        row |= {"test_error": result.risk, "test_error_se": result.standard_error.risk}
+    elif trials.classifies:
         shared = {
             name: options[name]
             for name in ("epoch", "weights", "ensemble", "progress")

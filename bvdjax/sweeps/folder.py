@@ -56,9 +56,16 @@ class RunFolder:
     @contextmanager
     def opening(self, new: Head, device: str) -> Iterator[Head]:
         """The stored head, or else `new`, to check and extend. It is written back afterwards."""
-        if not has_head(self.directory) and self.table("results").exists():
+        # Looked for before the head, which another job that starts now writes ahead of them.
+        strays = [
+            self.table("results"),
+            self.table("history"),
+            *self.directory.glob("weights/*.npz"),
+        ]
+        if (stray := next(filter(Path.exists, strays), None)) and not has_head(self.directory):
             raise ValueError(
-                f"{self.directory} has a results.csv of its own. Choose another folder."
+                f"{self.directory} has a {stray.relative_to(self.directory)} of its own, but no "
+                "run.json. Choose another folder with out=."
             )
         with self.locked():
             head = self.head() or new

@@ -21,7 +21,8 @@ class Head:
     Attributes:
         kind, name, recipe, data, environments, axes: As in `Run`.
         tables: The names of its CSV files.
-        points: Each point's `name` and `cells`, and those of its `values` that JSON can hold.
+        points: Each point's `name` and `cells`, those of its `values` that JSON can hold, and
+            what was `settled` for it.
         automatic: The settings that the user left to us.
         pinned: Values for settings that a later call leaves open, so that the run goes on as it
             began although the hardware or a default has changed.
@@ -49,6 +50,11 @@ class Head:
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
     measured: list[str] = dataclasses.field(default_factory=list)
     tag: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:8])
+
+    @property
+    def began_in_format_1(self) -> bool:
+        """Whether it was migrated, for a run without an optimiser of the user's."""
+        return "learning_rate" in self.pinned
 
 
 def data_key(recipe: Json) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,37 @@ from bvdjax.sweeps.builders import REQUIRED
 from bvdjax.sweeps.folder import RunFolder, differences
 from bvdjax.sweeps.formats import FORMAT_1_ONLY, Head, Json, data_key
 from bvdjax.sweeps.own_code import recognise_code
-from bvdjax.sweeps.points import Axes, Cell, cell, is_at, is_plain, point_at
-from bvdjax.sweeps.recipe import Recipe, preset
+from bvdjax.sweeps.points import Axes, Cell, cell, comparable, is_at, is_plain, point_at
+from bvdjax.sweeps.recipe import DATA_SETTINGS, Recipe, preset
 from bvdjax.sweeps.study import CODE_AXES, Plan, Study
+from bvdjax.trials.jobs import SGD_SETTINGS
 
 LEFT_TO_US = (None, "auto")
+FOUND_RATE = "found for the data"
 
 
-def as_it_began(recipe: Recipe, pinned: Json, given: Sequence[str], named: bool) -> Recipe:
+def as_it_began(
+    recipe: Recipe, pinned: Json, given: Collection[str], swept: Collection[str], named: bool
+) -> Recipe:
     """The recipe, with a stored run's values for what this call leaves open.
 
     Args:
-        given: The settings that the call gives or sweeps.
+        given, swept: The settings that the call gives a value, and those in its `over`.
         named: Whether it names a preset or a recipe, whose values then count as given.
     """
-    open_settings = set(pinned) - set(given)
-    if named:
-        unset = {name for name in pinned if getattr(recipe, name) in LEFT_TO_US}
-        if recipe.preset:
-            original = preset(recipe.preset.name)
-            unset |= {"widths"} if recipe.widths == original.widths else set()
-            unset |= {"corruption"} if recipe.corruption != original.corruption else set()
-            unset -= {"corruption"} - recipe.preset.tuned
-        open_settings &= unset
-    return recipe.replace(**{name: pinned[name] for name in open_settings})
+
+    def is_open(name: str) -> bool:
+        value = getattr(recipe, name)
+        # Pinning a preset's own rate keeps it from being taken for a guess.
+        if value in (*LEFT_TO_US, pinned[name]):
+            return True
+        if name in given or not named or recipe.preset is None:
+            return name not in given and not named
+        is_presets_own = value == getattr(preset(recipe.preset.name), name)
+        is_dropped = name in recipe.preset.tuned and not is_presets_own  # as on your own data
+        return is_dropped or (name == "widths" and is_presets_own)
+
+    return recipe.replace(**{n: pinned[n] for n in pinned if n not in swept and is_open(n)})
 
 
 def open_run(
@@ -58,9 +65,13 @@ def open_run(
         head.recipe = {k: v for k, v in head.recipe.items() if k not in FORMAT_1_ONLY}
         folder.refuse(_differences(head, new))
         # An axis that only one side sweeps has a single value on the other.
-        here = {axis: _fixed_value(study, new, axis) for axis in head.axes if axis not in axes}
-        there = {axis: _fixed_value(study, head, axis) for axis in axes if axis not in head.axes}
-        entries = [_entry(head, there, cells | _cells(here), p.values | here) for cells, p in plans]
+        now, then = [_settled(plan) for _, plan in plans], [p.get("settled") for p in head.points]
+        here = {a: _fixed_value(study, new, now, a) for a in head.axes if a not in axes}
+        there = {a: _fixed_value(study, head, then, a) for a in axes if a not in head.axes}
+        entries = [
+            _entry(folder, head, there, cells | _cells(here), plan.values | here, settled)
+            for (cells, plan), settled in zip(plans, now)
+        ]
         by_name = {entry["name"]: plan for entry, (_, plan) in zip(entries, plans)}
         recognise_code(folder, head, study, axes, by_name, same_code)
         for axis, value in there.items():  # only now, when nothing can be refused any more
@@ -69,15 +80,41 @@ def open_run(
     return list(by_name)
 
 
-def _entry(head: Head, new_axes: Json, cells: dict[str, Cell], values: Json) -> Json:
-    """A point as the head lists it, under the name that it has there already, if any.
+def _settled(plan: Plan) -> Json:
+    """What may differ between two points with the same cells, in calls whose recipes agree."""
+    recipe = _as_json(plan.recipe)
+    settled = {name: recipe[name] for name in ("loss", "sampling", "subsample", "corruption")}
+    settled["the data's digest"] = plan.data.digest[:12]
+    if "learning_rate" not in plan.unused:
+        settled["learning_rate"] = FOUND_RATE if plan.finds_rate else recipe["learning_rate"]
+    return settled
+
+
+def _entry(
+    folder: RunFolder,
+    head: Head,
+    new_axes: Json,
+    cells: dict[str, Cell],
+    values: Json,
+    settled: Json,
+) -> Json:
+    """A point as the head lists it. One that is there already must be the same, and keeps its name.
 
     Args:
         new_axes: The stored points' value on each axis that the run is about to gain.
     """
-    names = (p["name"] for p in head.points if is_at(p["cells"] | _cells(new_axes), cells))
     plain = {axis: value for axis, value in values.items() if is_plain(value)}
-    return {"name": next(names, point_at(cells).name), "cells": cells, "values": plain}
+    point = point_at(cells)
+    stored = next((p for p in head.points if is_at(p["cells"] | _cells(new_axes), cells)), None)
+    if stored is None:
+        return {"name": point.name, "cells": cells, "values": plain, "settled": settled}
+    then, now = (
+        {a: comparable(cell(side[a])) if a in side else "your own code" for a in cells}
+        for side in (stored["values"] | {a: v for a, v in new_axes.items() if is_plain(v)}, plain)
+    )
+    reasons = differences(then, now) or differences(stored.get("settled", settled), settled)
+    folder.refuse([f"at {point}, {reason}" for reason in reasons])
+    return stored
 
 
 def _extend(head: Head, new: Head, entries: Sequence[Json]) -> None:
@@ -97,7 +134,8 @@ def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
     asked, settled = _as_json(study.recipe), [_as_json(plan.recipe) for plan in plans]
     recipe, automatic = {}, []
     for setting, value in asked.items():
-        if all(setting in plan.unused for plan in plans) or setting == "widths":
+        may_be_used = setting in SGD_SETTINGS and "optimizer" in axes
+        if setting == "widths" or (all(setting in p.unused for p in plans) and not may_be_used):
             continue
         if setting in axes:
             value = None
@@ -123,7 +161,12 @@ def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
         pinned={"precision": recipe["precision"]} if by_hardware else {},
         code=sorted({code for plan in plans for code in plan.code}),
         arguments={argument: _summed_up(value) for argument, value in arguments.items()},
-        digests={data_key(one): plan.data.digest for one, plan in zip(settled, plans)},
+        digests={  # files on an axis may share a name, so they go by their paths
+            data_key(
+                one | {"dataset": plan.values.get("dataset", one["dataset"])}
+            ): plan.data.digest
+            for one, plan in zip(settled, plans)
+        },
     )
 
 
@@ -153,24 +196,33 @@ def _differences(old: Head, new: Head) -> list[str]:
     if code[0] != code[1]:
         there, here = (", ".join(sorted(names)) or "none" for names in code)
         return [f"your own code is {there} there and {here} here"]
-    before, now = ({k: v for k, v in head.recipe.items() if k not in free} for head in (old, new))
-    reasons = differences(before, now, _as_json(Recipe())) + differences(
-        old.arguments, new.arguments
-    )
-    if any(old.digests.get(key, digest) != digest for key, digest in new.digests.items()):
+    before, after = ({k: v for k, v in head.recipe.items() if k not in free} for head in (old, new))
+    reasons = differences(before, after, _as_json(Recipe()))
+    reasons += differences(old.arguments, new.arguments)
+    if {"loss", *DATA_SETTINGS} & {*old.axes, *new.axes}:
+        other_data = any(old.digests.get(key, now) != now for key, now in new.digests.items())
+    else:
+        other_data = not reasons and old.digests != new.digests
+    if other_data:
         reasons.append("data is not the same there as here")
     return reasons
 
 
-def _fixed_value(study: Study, head: Head, axis: str) -> object:
-    """The value that the points of `head`, which does not sweep this axis, have on it."""
+def _fixed_value(study: Study, head: Head, settled: Sequence[Json | None], axis: str) -> object:
+    """The value that the points of `head`, which does not sweep this axis, have on it.
+
+    Args:
+        settled: What was settled for each of them, which format 1 did not record.
+    """
     value: object = REQUIRED
     if axis in CODE_AXES:
         value = REQUIRED if axis in head.code else None
     elif study.builder and study.is_keyword(axis):
         value = study.builder.keywords().get(axis, REQUIRED)
-    elif axis == "learning_rate" and axis in head.automatic:
+    elif any(one and one.get(axis) == FOUND_RATE for one in settled):
         value = None
+    elif axis == "dataset":
+        value = head.data.get("path", head.recipe[axis])
     elif axis in _as_json(Recipe()):
         value = head.recipe.get(axis, getattr(Recipe(), axis))
     if value is REQUIRED or cell(value) is None:

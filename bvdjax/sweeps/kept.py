@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bvdjax import checks
+from bvdjax.estimators.losses import Loss
 from bvdjax.sweeps import columns
 from bvdjax.sweeps.builders import Builder
 from bvdjax.sweeps.folder import RunFolder
@@ -15,7 +16,7 @@ from bvdjax.sweeps.points import Axes, Point, cell, is_at, stored_values
 from bvdjax.sweeps.store import Source
 from bvdjax.sweeps.study import CODE_AXES
 from bvdjax.trials.trials import Trials, load_trials
-from bvdjax.types import ArrayLike, Inputs
+from bvdjax.types import ArrayLike, Inputs, UserModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +61,13 @@ class KeptWeights:
                 "or earlier trained it. Delete its row from results.csv, and run the sweep again."
             )
         trials = load_trials(path, self._model(entry, given))
-        if self.source.loss is not None and trials.settings.loss is None:
-            trials = trials.with_loss(self.source.loss)
+        swept_losses = self.source.axes.get("loss", {})
+        loss = swept_losses.get(point.cells.get("loss", ""), self.source.loss)
+        if trials.settings.loss is None and isinstance(loss, Loss):  # a file holds no `Bregman`
+            trials = trials.with_loss(loss)
         return dataclasses.replace(trials, point=point.cells)
 
-    def _model(self, entry: Json, given: Mapping[str, object]) -> Any:
+    def _model(self, entry: Json, given: Mapping[str, object]) -> UserModel:
         if self.source.model is None or Builder(self.source.model).is_fixed:
             return self.source.model
         # A setting that is in effect is in the recipe, so the other axes are the model's.

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
@@ -13,6 +15,7 @@ Cell: TypeAlias = int | float | str  # an axis's value as it stands in a table
 Axes: TypeAlias = dict[str, dict[Cell, object]]  # each axis's values, by their cells
 
 LONGEST_NAME = 120
+SPREADSHEET_ROUNDING = 5e-6  # Excel saves as few as six digits of a fraction
 
 
 class Point(NamedTuple):
@@ -40,7 +43,7 @@ def point_at(cells: Mapping[str, Cell]) -> Point:
 
 def cell(value: object) -> Cell | None:
     """How a value is written in a table, or `None` if it needs a name from the user."""
-    if value is None or isinstance(value, bool | np.bool_ | str):
+    if value is None or isinstance(value, bool | np.bool_ | str | os.PathLike):
         return str(value)
     if isinstance(value, numbers.Integral):
         return int(value)
@@ -54,17 +57,34 @@ def cell(value: object) -> Cell | None:
 
 
 def comparable(value: object) -> str:
-    """One spelling for a cell, which survives a trip through a CSV file or a spreadsheet."""
+    """One spelling for a cell, whether we, pandas or a spreadsheet wrote it."""
     text = str(value)
+    if text in ("", "nan"):  # what pandas makes of "None"
+        return "None"
+    if text.removeprefix("-").isdecimal():
+        return str(int(text))
     try:
-        return f"{float(text):.12g}"
+        number = float(text)
     except ValueError:
         return text.capitalize() if text.lower() in ("true", "false") else text
+    return str(int(number)) if number.is_integer() else f"{number:.12g}"
+
+
+def is_same_cell(a: object, b: object) -> bool:
+    """Whether two cells are equal, but for their spelling and a spreadsheet's rounding."""
+    texts = comparable(a), comparable(b)
+    try:
+        first, second = map(float, texts)
+    except ValueError:
+        return texts[0] == texts[1]
+    if first.is_integer() or second.is_integer():
+        return texts[0] == texts[1]
+    return math.isclose(first, second, rel_tol=SPREADSHEET_ROUNDING)
 
 
 def is_at(row: Mapping[str, object], cells: Mapping[str, object]) -> bool:
     """Whether a table's row, or another point's cells, has all of these cells."""
-    return all(comparable(row.get(axis)) == comparable(value) for axis, value in cells.items())
+    return all(is_same_cell(row.get(axis), value) for axis, value in cells.items())
 
 
 def axis_values(axis: str, values: object) -> dict[Cell, object]:
@@ -74,10 +94,13 @@ def axis_values(axis: str, values: object) -> dict[Cell, object]:
     named = isinstance(values, Mapping)
     by_cell: dict[Cell, object] = {}
     for label, value in values.items() if isinstance(values, Mapping) else ((v, v) for v in values):
-        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        if getattr(value, "ndim", None) == 0:
             label, value = label if named else value.item(), value.item()
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         written = cell(label)
-        if written is None or by_cell.get(written, value) != value:
+        alike = (other for known, other in by_cell.items() if is_same_cell(known, written))
+        # 1 and 1.0 can mean different things, as scikit-learn's max_features do.
+        if written is None or any(type(o) is not type(value) or o != value for o in alike):
             raise ValueError(
                 f"The values of {axis} cannot be told apart in a table. Name them, as in "
                 f"over={{{axis!r}: {{'first': ..., 'second': ...}}}}."

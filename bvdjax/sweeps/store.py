@@ -11,11 +11,12 @@ import pandas as pd
 from bvdjax.sweeps import summary
 from bvdjax.sweeps.folder import RunFolder
 from bvdjax.sweeps.formats import Json, read_head
-from bvdjax.sweeps.points import Axes
+from bvdjax.sweeps.points import Axes, is_same_cell
 from bvdjax.sweeps.tables import read_frame
 from bvdjax.types import ArrayLike, Inputs, UserModel
 
 if TYPE_CHECKING:
+    from bvdjax.estimators.losses import Loss
     from bvdjax.sweeps.kept import KeptWeights
     from bvdjax.trials.trials import Trials
 
@@ -28,7 +29,7 @@ class Source:
     points: list[Json]
     model: UserModel = None
     axes: Axes = dataclasses.field(default_factory=dict)
-    loss: Any = None  # the user's own
+    loss: "str | Loss | None" = None
     scratch: TemporaryDirectory[str] | None = None  # deleted with the last run that refers to it
 
 
@@ -141,6 +142,12 @@ def load_run(directory: str | Path) -> Run:
     folder = RunFolder(directory)
     head = read_head(folder.directory)
     tables = {n: read_frame(folder.table(n)) for n in head.tables if folder.table(n).exists()}
+    tables = {name: table for name, table in tables.items() if len(table)}
     source = Source(folder.directory.resolve(), head.points)
-    described = head.kind, head.name, head.recipe, head.data, head.environments
+    recipe, results = dict(head.recipe), tables.get("results", {})
+    if recipe.get("learning_rate") and "learning_rate" in results:  # the head may hold a guess
+        rates = set(results["learning_rate"].fillna(recipe["learning_rate"]))
+        if not all(is_same_cell(rate, recipe["learning_rate"]) for rate in rates):
+            recipe["learning_rate"] = rates.pop() if len(rates) == 1 else None
+    described = head.kind, head.name, recipe, head.data, head.environments
     return Run(folder.directory, *described, tables, head.axes, source)

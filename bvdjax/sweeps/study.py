@@ -40,15 +40,18 @@ class Plan(NamedTuple):
     job: Job
     code: list[str]  # which of the user's own functions it uses
     unused: set[str]  # the settings that those take the place of
+    finds_rate: bool  # whether the recipe's rate is only the guess that a search starts from
 
 
-def base_recipe(recipe: str | Recipe | None, data: Dataset | None, changes: Json) -> Recipe:
+def base_recipe(
+    recipe: str | Recipe | None, data: Dataset | None, changes: Json, swept: Collection[str]
+) -> Recipe:
     """The recipe before the axes, the same for every way of asking for it."""
     if data is not None:
         changes = changes | {"dataset": data.name}
     if isinstance(recipe, Recipe):
         return recipe.replace(**changes)
-    if recipe is None and data is not None:
+    if recipe is None and (data is not None or "dataset" in swept):
         return GENERAL.replace(**changes)
     return preset(recipe, **changes)
 
@@ -83,8 +86,6 @@ class Study:
 
     def axes(self, over: Mapping[str, object]) -> Axes:
         """The widths, if the model has one, and then the axes of `over`."""
-        if not isinstance(over, Mapping):
-            raise ValueError('over must be a dict, as in over={"subsample": [0.25, 0.5]}.')
         over = {"width" if axis == "widths" else axis: values for axis, values in over.items()}
         for axis in over:
             self._check_axis(axis)
@@ -100,7 +101,7 @@ class Study:
 
     def _check_axis(self, axis: str) -> None:
         if ("widths" if axis == "width" else axis) in {*self.given, *self.arguments}:
-            raise ValueError(f"{axis} is both in over and given a value. Leave one out.")
+            raise ValueError(f"over= sweeps {axis}, which is also given a value. Leave one out.")
         if axis == "width" or (self.builder and axis in self.builder.keywords()):
             if axis in SETTINGS and not self.is_keyword(axis):
                 raise ValueError(
@@ -143,7 +144,7 @@ class Study:
         arguments = self.arguments | {k: v for k, v in values.items() if k in CODE_AXES}
         if self.data is not None:
             for name in set(DATA_SETTINGS) & {*self.given, *changes}:
-                raise ValueError(f"{name} has no effect beside your own data. Leave one out.")
+                raise ValueError(f"{name}= has no effect beside your own data. Leave one out.")
         recipe = self.recipe.replace(**changes)
         model = self.builder.build(keywords) if self.builder else None
         if is_estimator(model):
@@ -156,15 +157,17 @@ class Study:
         for name in {*self.given, *changes} & set(unused):
             if unused[name] not in values:  # on an axis, some of the points may use the setting
                 raise ValueError(
-                    f"{name} has no effect beside your own {unused[name]}. Leave one out."
+                    f"{name}= has no effect beside your own {unused[name]}. Leave one out."
                 )
+        finds_rate = "learning_rate" not in unused and self._rate_is_a_guess(recipe)
         job = make_job(
             model,
             data.x_train,
             data.y_train,
             recipe,
             weights=data.weights_train,
-            back_off=("learning_rate" not in unused and self._rate_is_a_guess(recipe)) or None,
+            columns=data.columns,
+            back_off=finds_rate or None,
             **arguments,
         )
         job.targets(data.y_test, data.weights_test)
@@ -174,10 +177,12 @@ class Study:
             code.append("potential")
         settled = job.draws.training
         assert isinstance(settled, Recipe)
-        return Plan(dict(values), settled, data, model, job, code, set(unused))
+        return Plan(dict(values), settled, data, model, job, code, set(unused), finds_rate)
 
     def _rate_is_a_guess(self, recipe: Recipe) -> bool:
-        """Whether the rate is a preset's, on another network than it was tuned for."""
+        """Whether the rate is unset, or a preset's on another network than it was tuned for."""
+        if recipe.learning_rate is None:
+            return True
         if recipe.preset is None or "learning_rate" not in recipe.preset.tuned:
             return False
         original = preset(recipe.preset.name)

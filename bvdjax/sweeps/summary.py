@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from bvdjax.sweeps.store import Run
 
 NETWORK = {"ensemble_bias": "bias", "ensemble_variance": "variance"}
-UNITS = {"bias": "bias", "variance": "variance", "diversity": "diversity"}
+UNITS = ("bias", "variance", "diversity")
 KEY = (
     "The network: risk = bias + variance. Its hidden units, or other members: risk = bias + "
     "variance - diversity,\nwhere each term may far exceed the risk. ± is one standard error."
@@ -40,7 +40,8 @@ def shown(results: pd.DataFrame, axes: list[str]) -> pd.DataFrame:
     if "rmse" in results:
         table["RMSE"] = list(map(_with_error, results.rmse, results.rmse_se))
     titles = {"risk": "risk"} | {column: f"network's {term}" for column, term in NETWORK.items()}
-    for column, title in (titles | {c: f"units' {term}" for c, term in UNITS.items()}).items():
+    titles |= {"disagreement": "disagreement"} if "disagreement" in results else {}
+    for column, title in (titles | {term: f"units' {term}" for term in UNITS}).items():
         table[title] = list(map(_with_error, results[column], results[f"{column}_se"]))
     if "diverged" in results and results.diverged.any():
         table["diverged"] = results.diverged

@@ -36,6 +36,7 @@ DECOMPOSE_OPTIONS = (
     *("depth", "ensemble", "groups", "member_weights", "pairs"),
     *("per_example", "per_member", "truth", "unbiased"),
 )
+OPTION_DEFAULTS = {"depth": 1, "per_example": False, "per_member": False, "unbiased": False}
 
 
 def sweep(
@@ -98,14 +99,18 @@ def sweep(
         checks.one_of("setting", keyword, (*SETTINGS, *TRAIN_ARGUMENTS, *DECOMPOSE_OPTIONS))
     checks.between("save_every", save_every, 0)
     keywords["optimizer"], over, data = optimizer, over or {}, as_dataset(data)
+    if not isinstance(over, Mapping):
+        raise ValueError('over= must be a dict, as in {"subsample": [0.25, 0.5]}.')
+    # Spelling out a default does not make another run.
+    keywords |= {k: None for k, default in OPTION_DEFAULTS.items() if keywords.get(k) == default}
     changes = {k: v for k, v in keywords.items() if k in SETTINGS}
     scratch = tempfile.TemporaryDirectory(prefix="bvdjax-") if out is None else None
     folder = RunFolder(scratch.name if scratch else str(out))
 
-    base = base_recipe(recipe, data, changes)
+    base = base_recipe(recipe, data, changes, over)
     pinned = hosts.by_leader(lambda: getattr(folder.head(), "pinned", {}))
     study = Study(
-        identity.as_it_began(base, pinned, [*changes, *over], named=recipe is not None),
+        identity.as_it_began(base, pinned, changes, over, named=recipe is not None),
         given=set(changes),
         data=data,
         data_dir=data_dir,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -19,21 +20,19 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 
 
 def read_frame(path: Path) -> pd.DataFrame:
-    return pd.read_csv(
-        io.StringIO(_read_text(path)),
-        keep_default_na=False,
-        na_values=["nan", ""],
-    )
+    return pd.read_csv(io.StringIO(_read_text(path)), keep_default_na=False, na_values=["nan", ""])
 
 
 def _read_text(path: Path) -> str:
+    """The file's text, less the empty rows that a spreadsheet leaves at its end."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is no longer UTF-8 text. Save it as CSV UTF-8.") from None
+    text = re.sub(r"\n[,\n]*\Z", "\n", text)
     lengths = [len(cells) for cells in csv.reader(io.StringIO(text)) if cells]
-    if len(lengths) < 2 or lengths[0] < 2 or max(lengths) > lengths[0]:
-        cause = "it lacks its rows or its header, or the commas between cells"
+    if "\n" not in text.lstrip() or lengths[0] < 2 or max(lengths) > lengths[0]:
+        cause = "it lacks its header, or the commas between cells"
     elif not text.endswith("\n") and lengths[-1] < min(lengths[:-1]):
         cause = "its last row is cut short"
     else:

@@ -24,6 +24,8 @@ GRADIENT_TOLERANCE = 1e-2  # rounding can flip a ReLU, which moves a gradient mo
 SIXTEEN_BIT_TOLERANCE = 5e-2
 PERIOD = 8191  # of the random vectors that results are projected on
 OPTIMIZER_STEPS = 16, 1024  # the first ones, and how many more are spread over the whole training
+# At 0 a weight decay acts alone; small gradients bring out an epsilon, and large ones clipping.
+GRADIENT_SIZES = 0, 1e-8, 1e-4, 1, 1e3
 
 
 def signature(function: Callable[..., PyTree], *arguments: PyTree) -> Signature:
@@ -67,14 +69,28 @@ def of_model(model: Model, x: Inputs) -> dict[str, Signature]:
 def of_optimizer(
     optimizer: optax.GradientTransformationExtraArgs, shapes: PyTree, updates: int
 ) -> dict[str, Signature]:
-    """Its steps on a miniature of the parameters: the first few, and samples of all the later."""
+    """Samples of its steps all through training, under gradients of mixed sizes and of each size.
+
+    They are taken on a miniature of the parameters, unless it holds arrays of their own shapes.
+    """
     miniature = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(tuple(min(n, 3) for n in a.shape), a.dtype), shapes
     )
+    try:
+        return _of_optimizer_on(optimizer, miniature, updates)
+    except (TypeError, ValueError):  # such as a pruning mask, which fits no miniature
+        return _of_optimizer_on(optimizer, shapes, updates)
+
+
+def _of_optimizer_on(
+    optimizer: optax.GradientTransformationExtraArgs, shapes: PyTree, updates: int
+) -> dict[str, Signature]:
     first, later = OPTIMIZER_STEPS
     counts = np.union1d(np.arange(first), np.linspace(0, updates - 1, later)).astype(np.int32)
-    # Gradients of many sizes bring out any clipping, and any constant in a denominator.
-    sizes = 10.0 ** np.random.RandomState(0).permutation(np.linspace(-6, 3, len(counts)))
+    rng = np.random.RandomState(0)
+    mixed = 10.0 ** rng.permutation(np.linspace(-6, 3, len(counts)))
+    wobble = rng.uniform(0.2, 2, len(counts))  # without which Adam's b1 and b2 would not show
+    sizes = np.stack([mixed, *(size * wobble for size in GRADIENT_SIZES)]).astype(np.float32)
 
     def probe(params: PyTree, direction: PyTree) -> dict[str, PyTree]:
         def step(state: PyTree, at: PyTree) -> tuple[PyTree, jax.Array]:
@@ -88,16 +104,28 @@ def of_optimizer(
             change, state = optimizer.update(
                 gradient, state, params, value=value, grad=gradient, value_fn=objective
             )
-            return state, jnp.concatenate([a.ravel() for a in jax.tree.leaves(change)])
+            return state, jnp.concatenate([_folded(a) for a in jax.tree.leaves(change)])
 
-        changes = lax.scan(step, optimizer.init(params), (counts, sizes.astype(np.float32)))[1]
+        def training(sizes: jax.Array) -> jax.Array:
+            return lax.scan(step, optimizer.init(params), (counts, sizes))[1]
+
+        changes, *steady = lax.map(training, sizes)
         lengths = jnp.linalg.norm(changes, axis=1, keepdims=True) + 1e-12
-        # In logarithms, a small late step counts as much as a large early one.
-        return {"directions": changes / lengths, "steps": jnp.log(lengths / lengths.max())} | {
-            "longest step": lengths.max()
+        return {
+            "directions": changes / lengths,
+            # In logarithms, a small late step counts as much as a large early one.
+            "steps": jnp.log(lengths / lengths.max()),
+            "longest step": lengths.max(),
+            **{f"steps at gradients of {size:g}": own for size, own in zip(GRADIENT_SIZES, steady)},
         }
 
-    return _signatures(probe, arbitrary(miniature), arbitrary(miniature, seed=1))
+    return _signatures(probe, arbitrary(shapes), arbitrary(shapes, seed=1))
+
+
+def _folded(array: jax.Array, most: int = 81) -> jax.Array:
+    """The array as a vector, summed in pieces if it has over `most` values."""
+    length = min(array.size, most) or 1
+    return jnp.pad(array.ravel(), (0, -array.size % length)).reshape(-1, length).sum(0)
 
 
 def of_augment(augment: Callable[[jax.Array, Inputs], Inputs], x: Inputs) -> dict[str, Signature]:

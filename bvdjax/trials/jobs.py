@@ -65,8 +65,20 @@ class Job(Protocol):
     def run(self, checkpoints: Checkpoints, report: Callable[[Report], None]) -> Trials: ...
 
 
-def make_job(model: UserModel, x: Inputs, y: ArrayLike, training: Training, **more: Any) -> Job:
-    """The job for this kind of model. `more` holds the other arguments of `train`."""
+def make_job(
+    model: UserModel,
+    x: Inputs,
+    y: ArrayLike,
+    training: Training,
+    columns: checks.ColumnNames = None,
+    **more: Any,
+) -> Job:
+    """The job for this kind of model.
+
+    Args:
+        columns: The names of the columns of `x`, if it was made from a table.
+        more: The other arguments of `train`.
+    """
     if isinstance(model, type) and hasattr(model, "get_params"):
         raise ValueError(f"model is a class. Pass an instance: {model.__name__}().")
     if any(kind.__module__.startswith("torch.") for kind in type(model).__mro__):
@@ -76,7 +88,7 @@ def make_job(model: UserModel, x: Inputs, y: ArrayLike, training: Training, **mo
         )
     if is_estimator(model):
         return _estimator_job(model, x, y, training, **more)
-    return JaxJob(model, x, y, training, **more)
+    return JaxJob(model, x, y, training, columns or checks.column_names(x), **more)
 
 
 def _estimator_job(
@@ -102,9 +114,15 @@ def _estimator_job(
 
 class JaxJob:
     def __init__(
-        self, model: UserModel, x: Inputs, y: ArrayLike, training: Training, **more: Any
+        self,
+        model: UserModel,
+        x: Inputs,
+        y: ArrayLike,
+        training: Training,
+        columns: checks.ColumnNames,
+        **more: Any,
     ) -> None:
-        self._columns, x = checks.column_names(x), examples.inputs(x)
+        self._columns, x = columns, examples.inputs(x)
         if more.get("validation") is not None:
             inputs, *rest = more["validation"]
             more["validation"] = checks.in_column_order(inputs, self._columns), *rest

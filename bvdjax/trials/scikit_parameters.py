@@ -12,6 +12,7 @@ from sklearn.base import clone
 from bvdjax.reading.scikit_outputs import Estimator, library_of
 
 PLAIN = str, int, float, np.generic, np.ndarray, np.random.RandomState, slice, range, type(None)
+NO_EFFECT = "n_jobs", "verbose", "verbosity"  # parameters that leave the fit as it is
 CONTAINERS = list, tuple, set, frozenset, Mapping
 
 
@@ -56,15 +57,21 @@ def is_told_by_parameters(estimator: Estimator) -> bool:
 
 def description(estimator: Estimator) -> dict[str, str]:
     """The estimator's class and parameters as short texts, by aspect, the innermost first."""
-    values = sorted(estimator.get_params().items(), key=lambda item: -item[0].count("__"))
+    values = sorted(
+        _effective(estimator.get_params()).items(), key=lambda item: -item[0].count("__")
+    )
     aspects = {"classes": type(estimator).__name__}
     aspects |= {f"values of {name}": _text(value) for name, value in values}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in aspects.items()}
 
 
+def _effective(parameters: Mapping[str, object]) -> dict[str, object]:
+    return {n: value for n, value in parameters.items() if n.split("__")[-1] not in NO_EFFECT}
+
+
 def _text(value: object) -> str:
     if has_parameters(value):
-        return type(value).__name__ + _text(value.get_params(deep=False))  # type: ignore[attr-defined]
+        return type(value).__name__ + _text(_effective(value.get_params(deep=False)))  # type: ignore[attr-defined]
     if isinstance(value, Mapping):
         return str(sorted(f"{_text(key)}: {_text(part)}" for key, part in value.items()))
     if isinstance(value, set | frozenset):

@@ -89,4 +89,4 @@ def train(
 def refuse_unused(given: Collection[str], unused: Iterable[str], beside: str) -> None:
     for name in unused:
         if name in given:
-            raise ValueError(f"{name} has no effect beside your own {beside}. Leave one out.")
+            raise ValueError(f"{name}= has no effect beside your own {beside}. Leave one out.")

@@ -164,7 +164,7 @@ class Trials:
         """
         loss = self.loss if loss is None else get_loss(loss)
         weights, truth = options.pop("weights", None), options.pop("truth", None)
-        test_set = as_test_set(self._ordered(x), y, weights, truth)
+        test_set = as_test_set(self._ordered(x), self._as_trained(y), weights, truth)
         kept, order = self.at(epoch)._weights, self._by_ensemble(ensemble) if ensemble else None
         if isinstance(kept, JaxWeights):
             reader = kept.reader(order)
@@ -262,6 +262,14 @@ class Trials:
 
     def _reader(self, epoch: int | None) -> Reader:
         return self.at(epoch)._weights.reader()
+
+    def _as_trained(self, y: ArrayLike) -> ArrayLike:
+        """Labels as one-hot rows, for networks that regressed on such rows."""
+        if self.classes is None and self.classifies and not self.loss.takes_labels:
+            classes = np.arange(self._draws.classes)
+            if y is not None and np.ndim(y) == 1 and np.isin(y, classes).all():
+                return np.equal.outer(np.asarray(y), classes).astype(np.float32)
+        return y
 
     def _ordered(self, x: Inputs) -> Inputs:
         return checks.in_column_order(x, self._columns)
