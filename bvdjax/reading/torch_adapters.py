@@ -1,20 +1,10 @@
 """Recognising low-rank adapters (LoRA), each of which is part of the linear layer beside it."""
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from bvdjax.reading.torch_layers import Layer, Place
-
-
-class Call(NamedTuple):
-    """A linear layer in one forward pass."""
-
-    place: Place
-    layer: Layer
-    result: torch.Tensor
 
 
 class Adapter(NamedTuple):
@@ -24,20 +14,38 @@ class Adapter(NamedTuple):
     up: Place
 
 
-def adapters_among(calls: Sequence[Call]) -> dict[Place, list[Adapter]]:
-    """The adapters of each layer that has any. They are called just after it, or just before."""
-    pairs = {
-        index: (down, up)
-        for index, (down, up) in enumerate(itertools.pairwise(calls))
-        if up.layer.inputs is down.result and down.result._version == 0  # no activation in place
-    }
-    others = [index for index in range(len(calls)) if not {index, index - 1} & pairs.keys()]
-    adapters: dict[Place, list[Adapter]] = {}
-    for index, (down, up) in pairs.items():
-        neighbours = [i for i in others if i < index][-1:] + [i for i in others if i > index][:1]
-        for base in (calls[i] for i in neighbours):
-            inputs = base.layer.inputs.to(down.layer.inputs)
-            if base.result.shape == up.result.shape and inputs.equal(down.layer.inputs):
-                adapters.setdefault(base.place, []).append(Adapter(down.place, up.place))
-                break
-    return adapters
+class _Call(NamedTuple):
+    place: Place
+    inputs: tuple[torch.Size, float]  # their shape and their sum, which stand for them
+    result: torch.Size
+
+
+class AdapterFinder:
+    """Hears of the linear layers of one forward pass. Of their tensors it keeps only the latest."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._downs: list[int] = []  # the calls whose results go straight into the next one
+        self._latest: torch.Tensor | None = None
+
+    def note(self, place: Place, layer: Layer, result: torch.Tensor) -> None:
+        """The model has called this layer, and is given this result."""
+        if layer.inputs is self._latest and layer.inputs._version == 0:  # no activation in place
+            self._downs.append(len(self._calls) - 1)
+        total = layer.inputs.detach().float().contiguous().sum().item()
+        self._calls.append(_Call(place, (layer.inputs.shape, total), result.shape))
+        self._latest = result
+
+    def adapters(self) -> dict[Place, list[Adapter]]:
+        """The adapters of each layer that has any. They are called just after or before it."""
+        paired = {*self._downs, *(index + 1 for index in self._downs)}
+        alone = [index for index in range(len(self._calls)) if index not in paired]
+        adapters: dict[Place, list[Adapter]] = {}
+        for index in self._downs:
+            down, up = self._calls[index : index + 2]
+            neighbours = [i for i in alone if i < index][-1:] + [i for i in alone if i > index][:1]
+            for base in (self._calls[i] for i in neighbours):
+                if (base.inputs, base.result) == (down.inputs, up.result):
+                    adapters.setdefault(base.place, []).append(Adapter(down.place, up.place))
+                    break
+        return adapters

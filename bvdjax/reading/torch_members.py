@@ -13,7 +13,7 @@ import torch
 
 from bvdjax.estimators.losses import Loss
 from bvdjax.reading.batches import count_rows
-from bvdjax.reading.torch_adapters import Adapter, Call, adapters_among
+from bvdjax.reading.torch_adapters import Adapter, AdapterFinder
 from bvdjax.reading.torch_layers import CONVOLUTIONS, Layer, Place, Visit, Watch
 from bvdjax.reading.torch_trials import Trial
 from bvdjax.types import Inputs
@@ -41,7 +41,7 @@ class AdaptedLayer(NamedTuple):
 def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
     """The linear layer at `depth` from the end, among those that the output depends on."""
     tags: dict[Place, torch.Tensor] = {}
-    calls: list[Call] = []
+    finder = AdapterFinder()
 
     def tagged(place: Place, layer: Layer) -> torch.Tensor:
         # Only layers that lead straight to the output can be the last, so cut the graph at each.
@@ -49,8 +49,8 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
             result = layer.apply(layer.inputs)
         torch.set_grad_enabled(True)
         tags[place] = result.new_zeros((), requires_grad=True)
-        calls.append(Call(place, layer, result + tags[place]))
-        return calls[-1].result
+        finder.note(place, layer, result := result + tags[place])
+        return result
 
     with torch.no_grad():
         with Watch(tagged):
@@ -64,7 +64,7 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
             "The model's output does not come from a linear layer. Make the model return the raw "
             "output of its last one, or choose another of its outputs with output=."
         )
-    adapters = adapters_among(calls)
+    adapters = finder.adapters()
     layers = [
         AdaptedLayer(place, [one for one in adapters.get(place, ()) if one.up in places])
         for place in places
