@@ -30,7 +30,8 @@ class AdapterFinder:
 
     def note(self, place: Place, layer: Layer, result: torch.Tensor) -> None:
         """The model has called this layer, and is given this result."""
-        if layer.inputs is self._latest and layer.inputs._version == 0:  # no activation in place
+        follows_directly = layer.inputs is self._latest
+        if follows_directly and layer.inputs._version == 0:  # with no activation done in place
             self._downs.append(len(self._calls) - 1)
         total = layer.inputs.detach().float().contiguous().sum().item()
         self._calls.append(_Call(place, (layer.inputs.shape, total), result.shape))

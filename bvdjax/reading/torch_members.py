@@ -241,7 +241,8 @@ def earlier_units(trial: Trial, x: Inputs, earlier: AdaptedLayer, head: Place) -
     Member `j` is `m h_j J_j + z - J h`, where `J` is the Jacobian of the outputs `z` with respect
     to the `m` units `h`. A unit that has positions, such as a channel, is summed over them.
     """
-    rows, gates = count_rows(x), []
+    rows = count_rows(x)
+    gates: list[torch.Tensor] = []
 
     def gated(place: Place, layer: Layer) -> torch.Tensor:
         units = layer.units_last(layer.inputs).detach()

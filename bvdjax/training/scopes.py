@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 # Those that decide what a traced function computes, or whether it can be traced.
-SETTINGS = (
+SETTINGS: tuple[Any, ...] = (  # JAX does not export their type
     jax.enable_x64,
     jax.default_matmul_precision,
     jax.default_prng_impl,
