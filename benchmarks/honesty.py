@@ -42,6 +42,15 @@ def random_labels(rows: int) -> Data:
     return friedman(rows)[0], np.random.default_rng(0).integers(CLASSES, size=rows)
 
 
+def wrong_labels(rows: int) -> Data:
+    """Well-separated classes, with a fifth of the labels wrong except in the test rows."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(CLASSES, size=rows)
+    x = rng.standard_normal((rows, 10)) + 3 * np.eye(CLASSES, 10)[y]
+    wrong = (rng.random(rows) < 0.2) & (np.arange(rows) < rows - TEST_ROWS)
+    return x, (y + wrong * rng.integers(1, CLASSES, size=rows)) % CLASSES
+
+
 def log_normal(rows: int) -> Data:
     x, y = friedman(rows)
     return x, np.exp(y) / 2
@@ -158,7 +167,8 @@ def coverage(name: str, data: Data, width: int) -> dict[str, object]:
 
 def run(data_dir: str | None = None) -> None:
     cases = [(task, width) for task in (friedman, friedman_classes) for width in (NARROW, WIDE)]
-    rows = [row for case in [*cases, (random_labels, WIDE)] for row in variances(*case)]
+    cases += [(wrong_labels, WIDE), (random_labels, WIDE)]
+    rows = [row for case in cases for row in variances(*case)]
     show(f"Variance over that of fresh training sets of {ROWS} rows", rows)
 
     tasks = {task.__name__: task(20_000) for task in (friedman, log_normal, friedman_classes)}

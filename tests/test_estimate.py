@@ -80,7 +80,9 @@ def test_cross_entropy_within_pairs_is_calibrated_on_all_trials(rng):
             oracle.per_example(z[list(trials)], y, "cross_entropy")[name].mean()
             for trials in [(0, 1, 2), (0, 1), (0, 2), (1, 2)]
         )
-        assert getattr(result, name) == pytest.approx(of_all * 3 / 2 * of_two[0] / np.mean(of_two))
+        gain = of_all * 3 / 2 * of_two[0] / np.mean(of_two) - of_all
+        bias = oracle.per_example(z, y, "cross_entropy")[name.replace("variance", "bias")].mean()
+        assert getattr(result, name) == pytest.approx(of_all + gain * bias / np.hypot(bias, gain))
     assert_identities(result)
     traced = jax.jit(lambda z: bvdjax.terms(z, y, "cross_entropy", pairs=True))(z)
     assert_same(traced, result, rtol=1e-4)
@@ -89,6 +91,14 @@ def test_cross_entropy_within_pairs_is_calibrated_on_all_trials(rng):
         assert getattr(members, name).mean() == pytest.approx(getattr(result, name))
     same = decompose(z[[0, 0, 0]], y, "cross_entropy", pairs=True)
     assert same.variance == pytest.approx(0, abs=1e-14)
+
+
+def test_pairs_leave_a_cross_entropy_bias_above_zero(rng):
+    """Each trial is confidently wrong on a few examples, and their centroid on none."""
+    y, z = np.zeros(200, int), np.zeros((20, 1, 200, 3))
+    z[..., 0] = np.where(rng.random((20, 1, 200)) < 0.05, -3, 6)
+    result = decompose(z, y, "cross_entropy", pairs=True)
+    assert 0 < result.ensemble_bias < 0.1 * result.ensemble_variance
 
 
 def test_pairs_rescale_a_votes_disagreement_and_leave_its_effects(rng):
@@ -102,7 +112,7 @@ def test_pairs_rescale_a_votes_disagreement_and_leave_its_effects(rng):
 def test_what_pairs_leave_too_small_is_printed(rng):
     z, y = rng.normal(size=(20, 1, 6, 3)), rng.integers(3, size=6)
     assert "too small" in repr(decompose(z[:3].argmax(-1), y, "zero_one", pairs=True))
-    assert "40% low" in repr(decompose(z[:3], y, "cross_entropy", pairs=True))
+    assert "half too low" in repr(decompose(z[:3], y, "cross_entropy", pairs=True))
     assert repr(decompose(z, y, "cross_entropy", pairs=True)).endswith("- diversity.")
 
 

@@ -37,8 +37,11 @@ def within_pairs(terms: dict[str, Margins], loss: Loss) -> dict[str, Margins]:
         excess = _ratio(paired_rows(disagreeing).mean(), _of_any_two(disagreeing))
         return terms | {"disagreement": _scaled(terms["disagreement"], excess)}
     for name, neighbours in NEIGHBOURS.items():
-        calibration = 1 if loss.quadratic else _calibration(terms[name], terms[neighbours])
-        terms = _replaced(terms, name, _scaled(terms[neighbours], 2 * calibration))
+        better = _scaled(terms[neighbours], 2)
+        if not loss.quadratic:
+            better = _scaled(better, _calibration(terms[name], terms[neighbours]))
+            better = _within_the_bias(better, terms[name], terms[name.replace("variance", "bias")])
+        terms = _replaced(terms, name, better)
     return terms
 
 
@@ -53,7 +56,7 @@ def caveat_of_pairs(loss: Loss, trials: int) -> str:
         return ""
     return (
         f"With fewer than {TRIALS_TO_CALIBRATE} trials, variances within pairs are approximate "
-        "under this loss, beyond their standard errors: cross-entropy's can be 40% low."
+        "under this loss, beyond their standard errors: cross-entropy's can be up to half too low."
     )
 
 
@@ -67,6 +70,18 @@ def _calibration(variance: Margins, neighbours: Margins) -> Array:
     trials = len(variance.by_trial)
     if_squared = 2 * (trials - 1) / trials * _of_any_two(neighbours.by_trial)
     return _ratio(variance.by_trial.mean(), if_squared).clip(1 / MOST_CALIBRATION, MOST_CALIBRATION)
+
+
+def _within_the_bias(better: Margins, variance: Margins, bias: Margins) -> Margins:
+    """`better`, held back so that what it adds to `variance` never uses up the whole of `bias`.
+
+    The gain is an extrapolation, which overshoots where the bias that pays for it is small, as when
+    wide networks memorise wrong labels. A gain that is small beside the bias is left nearly whole.
+    """
+    wanted, shown = paired_rows(better.by_trial).mean(), variance.by_trial.mean()
+    gain = wanted - shown
+    allowed = gain / (1 + _ratio(gain, bias.by_trial.mean()) ** 2) ** 0.5
+    return _scaled(better, _ratio(shown + allowed, wanted))
 
 
 def _of_any_two(neighbours: Array) -> Array:
