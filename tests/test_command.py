@@ -102,6 +102,11 @@ def test_files_with_one_stem_get_a_folder_each_and_a_new_test_set(tmp_path, monk
     np.testing.assert_allclose(scale * far.risk**0.5, 1e4 - 50, rtol=0.01)
 
 
+def test_an_axis_takes_none_and_lists():
+    over = double_descent.parse_axes(["before=None,4,4+8", "steps=None,5"])
+    assert over == {"before": [(), (4,), (4, 8)], "steps": [None, 5]}
+
+
 def test_a_failure_in_plotting_loses_no_results(unbroken, monkeypatch, capsys):
     monkeypatch.setattr(plots, "save_figures", lambda *_: 1 / 0)
     with pytest.raises(SystemExit):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -17,6 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 from sklearn.datasets import load_diabetes
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.pipeline import make_pipeline
 
 import bvdjax
 from bvdjax.estimators.terms import TERMS
@@ -397,6 +400,33 @@ def test_a_small_change_to_an_optimiser_shows(make, old, new):
 
     then, now = probe(old), probe(new)
     assert not all(behaviour.same(then[aspect], now[aspect]) for aspect in then)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", [optax.contrib.schedule_free_sgd(0.1), optax.lamb(0.1)])
+def test_an_optimisers_rounding_is_no_change(optimizer):
+    def update(gradient, state, params, **_):
+        return optimizer.update(gradient, state, jax.tree.map(lambda a: a * (1 + 2e-7), params))
+
+    def init(params):
+        return optimizer.init(jax.tree.map(lambda a: a * (1 + 2e-7), params))
+
+    then, now = (
+        behaviour.of_optimizer(optax.with_extra_args_support(one), {"w": jnp.ones((3, 3))}, 1000)
+        for one in (optimizer, optax.GradientTransformationExtraArgs(init, update))
+    )
+    assert [aspect for aspect in then if not behaviour.same(then[aspect], now[aspect])] == []
+
+
+def test_an_estimators_n_jobs_is_no_change(tmp_path):
+    def call(**parameters):
+        model = make_pipeline(RandomForestRegressor(2, **parameters))
+        common = {name: OWN[name] for name in ("data", "loss", "trials", "progress")}
+        return bvdjax.sweep(model=model, over={"seed": [0]}, out=tmp_path, **common).to_pandas()
+
+    assert call().equals(call(n_jobs=1))
+    with pytest.raises(ValueError, match="max_depth"):
+        call(max_depth=1)
 
 
 CELLS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False))

@@ -16,12 +16,15 @@ from bvdjax.models.model import Model, is_key
 from bvdjax.types import Inputs, PyTree, Variables
 
 # A result in a few numbers: its `size`, its `norm`, some random `projections`, and the `tolerance`,
-# the share of the norm by which rounding may move them.
+# the share of the norm by which rounding may move them. An optimiser's also has the `noise` that
+# rounding was seen to add, which is all there is to a step that should be zero.
 Signature: TypeAlias = dict[str, Any]
 
 TOLERANCE = 3e-4
 GRADIENT_TOLERANCE = 1e-2  # rounding can flip a ReLU, which moves a gradient more than an output
 SIXTEEN_BIT_TOLERANCE = 5e-2
+NUDGE = 1 + 1e-6  # which makes arguments round differently, and changes nothing else
+NOISE_MARGIN = 5
 PERIOD = 8191  # of the random vectors that results are projected on
 OPTIMIZER_STEPS = 16, 1024  # the first ones, and how many more are spread over the whole training
 # At 0 a weight decay acts alone; small gradients bring out an epsilon, and large ones clipping.
@@ -36,7 +39,8 @@ def signature(function: Callable[..., PyTree], *arguments: PyTree) -> Signature:
 def same(a: Signature, b: Signature) -> bool:
     gap = np.abs(np.subtract([a["norm"], *a["projections"]], [b["norm"], *b["projections"]])).max()
     alike = (a["size"], a["tolerance"]) == (b["size"], b["tolerance"])
-    return alike and bool(gap <= a["tolerance"] * a["norm"])
+    noise = max(a.get("noise", 0), b.get("noise", 0))
+    return alike and bool(gap <= a["tolerance"] * a["norm"] + noise)
 
 
 def of_model(model: Model, x: Inputs) -> dict[str, Signature]:
@@ -119,7 +123,7 @@ def _of_optimizer_on(
             **{f"steps at gradients of {size:g}": own for size, own in zip(GRADIENT_SIZES, steady)},
         }
 
-    return _signatures(probe, arbitrary(shapes), arbitrary(shapes, seed=1))
+    return _signatures(probe, arbitrary(shapes), arbitrary(shapes, seed=1), with_noise=True)
 
 
 def _folded(array: jax.Array, most: int = 81) -> jax.Array:
@@ -178,17 +182,23 @@ def _set_count(path: jax.tree_util.KeyPath, leaf: jax.Array, count: jax.Array) -
 
 
 def _signatures(
-    probe: Callable[..., dict[str, PyTree]], *arguments: PyTree
+    probe: Callable[..., dict[str, PyTree]], *arguments: PyTree, with_noise: bool = False
 ) -> dict[str, Signature]:
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(probe).trace(*arguments)
         # It runs once, so optimising it would take longer than it saves.
-        results = traced.lower().compile({"xla_backend_optimization_level": 0})(*arguments)
+        compiled = traced.lower().compile({"xla_backend_optimization_level": 0})
+    results = compiled(*arguments)
     sixteen_bits = "f16[" in str(traced.jaxpr)
     signatures = {}
     for name, result in results.items():
         tolerance = GRADIENT_TOLERANCE if name == "gradient" else TOLERANCE
         signatures[name] = _summed_up(result, SIXTEEN_BIT_TOLERANCE if sixteen_bits else tolerance)
+    if with_noise:
+        nudged = compiled(*jax.tree.map(lambda a: (a * NUDGE).astype(a.dtype), arguments))
+        for name, result in results.items():
+            moved = _summed_up(result - nudged[name], 0)["norm"]
+            signatures[name]["noise"] = NOISE_MARGIN * moved
     return signatures
 
 
