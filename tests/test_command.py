@@ -102,6 +102,19 @@ def test_files_with_one_stem_get_a_folder_each_and_a_new_test_set(tmp_path, monk
     np.testing.assert_allclose(scale * far.risk**0.5, 1e4 - 50, rtol=0.01)
 
 
+def test_columns_are_kept_and_dropped_on_an_axis(tmp_path, monkeypatch, rng):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plots, "save_figures", lambda *_: [])
+    pd.DataFrame(rng.normal(size=(50, 3)), columns=[*"uvy"]).to_csv("t.csv", index_label="No")
+    flags = ["--widths=4", "--trials=2", "--epochs=2", "--learning_rate=0.01", "--out=run"]
+    table = ["--dataset=t.csv", "--target=y", "--numeric=No", "--over=drop=None,u+v"]
+    main(["double-descent", *table, *flags])
+    main(["evaluate", "--run=run", "--out=again.csv"])
+    stored = numbers(tmp_path / "run")
+    assert stored.parameters[0] - stored.parameters[1] == 2 * 4  # "No" is the only input left
+    np.testing.assert_allclose(pd.read_csv("again.csv").risk, stored.risk)
+
+
 def test_an_axis_takes_none_and_lists():
     over = double_descent.parse_axes(["before=None,4,4+8", "steps=None,5"])
     assert over == {"before": [(), (4,), (4, 8)], "steps": [None, 5]}

@@ -58,7 +58,7 @@ def test_a_table_is_loaded_trained_on_and_decomposed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("given", ["file"])
+@pytest.mark.parametrize("given", ["file", "dataset"])
 def test_a_sweep_under_a_loss_for_labels_matches_the_built_in_one(tmp_path, given):
     TABLE.to_csv(path := tmp_path / "table.csv", index=False)
 

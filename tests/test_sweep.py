@@ -275,6 +275,7 @@ def test_each_kind_of_code_is_recognised(name, code, tmp_path):
         ({"over": {"learning_rate": [1]}, "optimizer": optax.adam(1)}, "no effect"),
         ({"over": {"bias": [1]}, "model": lambda width, bias: Net(width)}, "name of a column"),
         ({"over": {"seed": [1]}, "model": lambda width, seed: Net(width)}, "both a setting"),
+        ({"recipe": DIGITS}, "Pass your data as data="),
         ({"model": Net(3)}, "takes no width"),
         ({"model": lambda width, depth: Net(width)}, "cannot be called"),
     ],

@@ -11,6 +11,7 @@ import bvdjax
 from bvdjax.cli import flags
 from bvdjax.files import atomic, writing
 from bvdjax.sweeps.formats import read_head
+from bvdjax.sweeps.points import is_at
 from bvdjax.sweeps.recipe import DATA_SETTINGS, Recipe
 from bvdjax.training.settings import setting
 
@@ -43,12 +44,14 @@ def _test_set(run: "bvdjax.Run", cells: dict[str, Any], options: Options) -> "bv
     """The test set of the points with these cells, prepared as their training set was."""
     from bvdjax.sweeps.study import dataset_of
 
-    settings = {name: cells.get(name, run.recipe.get(name)) for name in (*DATA_SETTINGS, "loss")}
+    head = read_head(Path(options.run).expanduser())
+    values = next(point["values"] for point in head.points if is_at(point["cells"], cells))
+    settings = {name: values.get(name, run.recipe.get(name)) for name in (*DATA_SETTINGS, "loss")}
     if "dataset" not in cells:
         settings["dataset"] = options.dataset or run.data.get("path") or settings["dataset"]
     recipe = Recipe(**{name: value for name, value in settings.items() if value})
     data = dataset_of(recipe, options.data_dir)
-    if data.digest not in read_head(Path(options.run).expanduser()).digests.values():
+    if data.digest not in head.digests.values():
         raise ValueError(
             f"{recipe.dataset} is not the data that the run trained on. Give that file as "
             "dataset=, and any other test set as test=."

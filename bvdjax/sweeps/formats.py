@@ -59,7 +59,7 @@ class Head:
 
 def data_key(recipe: Json) -> str:
     """Names the data that a recipe's settings give, in `Head.digests`."""
-    lists = (",".join(recipe.get(name) or ()) for name in ("drop", "categorical"))
+    lists = (",".join(recipe.get(name) or ()) for name in ("drop", "categorical", "numeric"))
     return "|".join([recipe["dataset"], recipe["target"], recipe["loss"], *lists])
 
 

@@ -202,7 +202,7 @@ def _differences(old: Head, new: Head) -> list[str]:
     if {"loss", *DATA_SETTINGS} & {*old.axes, *new.axes}:
         other_data = any(old.digests.get(key, now) != now for key, now in new.digests.items())
     else:
-        other_data = not reasons and old.digests != new.digests
+        other_data = not reasons and {*old.digests.values()} != {*new.digests.values()}
     if other_data:
         reasons.append("data is not the same there as here")
     return reasons

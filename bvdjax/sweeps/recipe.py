@@ -10,7 +10,7 @@ from bvdjax.training.settings import Training, setting
 
 DECADES = (5, 10, 50, 100, 500, 1000, 5000)
 NETWORK_SETTINGS = ("network", "parameterization", "before", "after", "input_bias", "precision")
-DATA_SETTINGS = ("dataset", "target", "drop", "categorical")
+DATA_SETTINGS = ("dataset", "target", "drop", "categorical", "numeric")
 
 
 class Origin(NamedTuple):
@@ -36,6 +36,7 @@ class Recipe(Training):
     target: str = setting("", "The column of a table to predict.")
     drop: tuple[str, ...] = setting((), "Columns of a table to leave out.")
     categorical: tuple[str, ...] = setting((), "Columns of a table to read as categories.")
+    numeric: tuple[str, ...] = setting((), "Columns of a table to keep that look like row numbers.")
     widths: tuple[int, ...] = setting(DECADES, "The widths to train.")
     network: str = setting("mlp", "mlp, cnn, or cnn_pooled (padded, with a 2 x 2 max-pool).")
     parameterization: str = setting("mean_field", "standard, mean_field or maximal_update.")
@@ -54,6 +55,7 @@ class Recipe(Training):
             target=str(self.target),
             drop=tuple(map(str, _several(self.drop))),
             categorical=tuple(map(str, _several(self.categorical))),
+            numeric=tuple(map(str, _several(self.numeric))),
             widths=checks.wholes("widths", self.widths),
             before=tuple(checks.whole("A value of before", w) for w in _several(self.before)),
             after=tuple(checks.whole("A value of after", w) for w in _several(self.after)),
@@ -118,7 +120,8 @@ def _preset(about: str, operations: float, base: dict[str, Any], *row: Any, **mo
         "warmup",
         "epochs",
     )
-    settings = {"sampling": "subsample"} | base | dict(zip(names, row, strict=True)) | more
+    settings: dict[str, Any] = {"sampling": "subsample"} | base
+    settings |= dict(zip(names, row, strict=True)) | more
     return Preset(Recipe(**settings), about, operations)
 
 

@@ -47,6 +47,11 @@ def base_recipe(
     recipe: str | Recipe | None, data: Dataset | None, changes: Json, swept: Collection[str]
 ) -> Recipe:
     """The recipe before the axes, the same for every way of asking for it."""
+    if not (recipe is None or isinstance(recipe, str | Recipe)):
+        raise ValueError(
+            f"The first argument is a {type(recipe).__name__}, but must be a preset's name or a "
+            "Recipe. Pass your data as data=, and your model as model=."
+        )
     if data is not None:
         changes = changes | {"dataset": data.name}
     if isinstance(recipe, Recipe):
@@ -195,7 +200,7 @@ class Study:
         data = self._dataset(recipe, loss, for_estimator=False)
         loss = examples.network_loss(loss or data.loss)
         precision = _precision(recipe, data, loss)
-        return recipe.replace(loss=recipe.loss or loss.name, precision=precision), data
+        return recipe.replace(loss=recipe.loss or loss.setting, precision=precision), data
 
     def _for_estimator(self, recipe: Recipe, estimator: UserModel) -> tuple[Recipe, Dataset]:
         """The recipe with its loss settled and without a preset's steps, and its data."""
@@ -209,7 +214,7 @@ class Study:
             loss = scikit_targets.estimator_loss(self.data.loss if self.data else data.loss)
             scikit_targets.check_default_loss(estimator, loss)
         no_steps = {name: getattr(Recipe, name) for name in STEP_SETTINGS}
-        return recipe.replace(loss=recipe.loss or loss.name, **no_steps), data
+        return recipe.replace(loss=recipe.loss or loss.setting, **no_steps), data
 
     def _dataset(self, recipe: Recipe, loss: Loss | None, for_estimator: bool) -> Dataset:
         """The data with its targets in the form that `loss` takes, loaded once for all points."""
@@ -221,7 +226,7 @@ class Study:
             elif isinstance(data, GivenData):
                 data = data.for_estimators() if for_estimator else data.for_networks()
             if self.data is not None and loss is not None:
-                data = dataclasses.replace(data, loss=loss.name)
+                data = dataclasses.replace(data, loss=loss.setting)
             self._datasets[key] = data
         return self._datasets[key]
 
@@ -235,6 +240,7 @@ def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Data
         loss=recipe.loss,
         drop=recipe.drop,
         categorical=recipe.categorical,
+        numeric=recipe.numeric,
         **more,
     )
 
@@ -247,7 +253,7 @@ def _precision(recipe: Recipe, data: Dataset, loss: Loss) -> str:
 
 
 def _outputs(data: Dataset) -> int:
-    labels = data.loss in LOSSES and LOSSES[data.loss].takes_labels
+    labels = data.loss is not None and get_loss(data.loss).takes_labels
     if labels and data.y_train.ndim == 1 and min(data.y_train.min(), data.y_test.min()) > 0:
         raise ValueError("No label is 0, which would add a class. Number the classes from 0.")
     return data.outputs
