@@ -131,3 +131,18 @@ def test_the_choice_is_the_same_however_many_pilots_run_at_once(losses, at_once)
     )
     assert one == many
     assert loss_at(one.rate) <= loss_at(1.0)
+
+
+def test_a_sweep_learns_tiny_and_distant_targets_as_well_as_ordinary_ones():
+    y = SIGNAL + 0.2 * np.random.default_rng(1).normal(size=len(X))
+
+    def risk(scale, offset):
+        targets = scale * y + offset
+        data = X[:300], targets[:300], X[300:], targets[300:]
+        run = bvdjax.sweep(data=data, loss="squared_error", widths=[16], trials=2, progress=False)
+        trials = run.trials(width=16)  # read back from the disk
+        errors = np.square(trials.predict(X[300:])[..., 0] - targets[300:])
+        assert run.tables["results"].risk[0] == pytest.approx(errors.mean(), rel=0.01)
+        return errors.mean() / scale**2
+
+    assert max(risk(1e-3, 0), risk(1, 1e4)) < 1.5 * risk(1, 0) < 0.2 * y.var()

@@ -27,6 +27,8 @@ class Network(nn.Module, kw_only=True):
     outputs: int
     parameterization: str = "standard"
     dtype: DTypeLike = jnp.float32
+    output_scale: float = 1
+    output_offsets: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         checks.whole("width", self.width)
@@ -37,13 +39,16 @@ class Network(nn.Module, kw_only=True):
     @property
     def rate_scale(self) -> float:
         """What the paper's learning rate is multiplied by."""
-        return self.width if self.parameterization == "mean_field" else 1
+        return (self.width if self.parameterization == "mean_field" else 1) / self.output_scale**2
 
     @property
     def beta(self) -> float:
         """What the last layer's sum over units is multiplied by."""
         power = {"standard": 0, "mean_field": 1, "maximal_update": 0.5}[self.parameterization]
-        return self.width**-power
+        return self.output_scale * self.width**-power
+
+    def _shifted(self, z: jax.Array) -> jax.Array:
+        return z + jnp.array(self.output_offsets, z.dtype) if self.output_offsets else z
 
     def features(self, x: jax.Array) -> jax.Array:
         """The last hidden layer, `[example, member]`."""
@@ -73,7 +78,7 @@ class Network(nn.Module, kw_only=True):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """The outputs, `[example, output]`: values, logits or log-rates."""
-        return self.beta * dense.output_layer(*self._last_layer(x))
+        return self._shifted(self.beta * dense.output_layer(*self._last_layer(x)))
 
     def plain(self, x: jax.Array) -> jax.Array:
         """The same outputs, from one ordinary product or convolution for each layer."""
@@ -83,7 +88,8 @@ class Network(nn.Module, kw_only=True):
     def readout(self, x: jax.Array) -> Readout:
         """One trial's `Readout`, without the trial axis."""
         hidden, kernel = self._last_layer(x)
-        return Readout(self.beta * hidden.astype(jnp.float32), kernel.astype(jnp.float32))
+        bias = jnp.array(self.output_offsets, jnp.float32) if self.output_offsets else None
+        return Readout(self.beta * hidden.astype(jnp.float32), kernel.astype(jnp.float32), bias)
 
     def subpredictors(self, x: jax.Array) -> jax.Array:
         """`[member, example, output]` (Table 2). Their mean over members is the output."""
@@ -101,6 +107,9 @@ class MLP(Network, kw_only=True):
         parameterization: `"standard"`, `"mean_field"` or `"maximal_update"` (Table 1). Under the
             mean field, layers before the last hidden one start and learn as under the standard.
         dtype: Of the operands of matrix products. Weights and sums stay in float32.
+        output_scale: A fixed factor on the outputs, which the default SGD makes up for. With the
+            offsets, it trains on raw targets as it would on standardised ones.
+        output_offsets: A fixed number to add to each output.
         inner: The widths of any hidden layers before the last one.
         input_bias: Append a constant 1 to the input, which gives the first layer a bias.
 
@@ -135,7 +144,7 @@ class MLP(Network, kw_only=True):
             return super().__call__(x)
         inputs, weights = self._last_hidden_layer(x.astype(self.dtype))
         kernel = self.weights("output", self.width, 1)[:, 0].astype(self.dtype)
-        return self.beta * dense.single_output(inputs, weights, kernel)[:, None]
+        return self._shifted(self.beta * dense.single_output(inputs, weights, kernel)[:, None])
 
 
 class CNN(Network, kw_only=True):
@@ -150,6 +159,8 @@ class CNN(Network, kw_only=True):
         parameterization: `"standard"`, `"mean_field"` or `"maximal_update"`, as for `MLP`.
         dtype: Of the operands of matrix products. Weights and sums stay in float32. With
             bfloat16, a Hopper GPU runs the second convolution and the pool as one kernel.
+        output_scale: As for `MLP`.
+        output_offsets: As for `MLP`.
         pooled: Pad both convolutions, and put a 2 x 2 max-pool between them.
 
     Example:

@@ -4,6 +4,9 @@ import dataclasses
 import inspect
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
+from bvdjax import checks
 from bvdjax.models.adapters import is_model
 from bvdjax.models.networks import CNN, MLP, Network
 from bvdjax.reading.evaluate import is_estimator
@@ -11,6 +14,8 @@ from bvdjax.sweeps.recipe import Recipe
 from bvdjax.types import UserModel
 
 REQUIRED = inspect.Parameter.empty
+LEAST_SPREAD = 0.25  # of targets, which the first outputs swamp if it is less
+MOST_OFFSET = 5  # spreads between 0 and the mean of the targets
 
 
 def network(recipe: Recipe, outputs: int, width: int) -> Network:
@@ -31,6 +36,16 @@ def network(recipe: Recipe, outputs: int, width: int) -> Network:
         parameterization=kind,
         dtype=dtype,
     )
+
+
+def in_units_of(y: np.ndarray, weights: np.ndarray | None, model: Network) -> Network:
+    """The network with outputs on the targets' scale, if no rate would bring them there."""
+    y = (y if weights is None else y[weights > 0]).reshape(-1, model.outputs).astype(np.float64)
+    means, spread = y.mean(axis=0), float(np.sqrt(y.var(axis=0).mean()))
+    is_reachable = spread >= LEAST_SPREAD and np.abs(means).max() <= MOST_OFFSET * spread
+    if is_reachable or spread == 0 or checks.is_one_hot(y):
+        return model
+    return model.clone(output_scale=spread, output_offsets=tuple(means.tolist()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from bvdjax.estimators.losses import LOSSES, Loss, get_loss
 from bvdjax.models import examples
 from bvdjax.reading.evaluate import is_estimator
 from bvdjax.sweeps import columns
-from bvdjax.sweeps.builders import Builder, network
+from bvdjax.sweeps.builders import Builder, in_units_of, network
 from bvdjax.sweeps.formats import Json
 from bvdjax.sweeps.given_data import GivenData
 from bvdjax.sweeps.points import Axes, axis_values
@@ -158,6 +158,9 @@ class Study:
             recipe, data = self._for_network(recipe)
         if self.builder is None:
             model = network(recipe, _outputs(data), values["width"])
+            rate_is_ours = recipe.learning_rate is None and arguments.get("optimizer") is None
+            if rate_is_ours and examples.network_loss(recipe.loss).quadratic:
+                model = in_units_of(data.y_train, data.weights_train, model)
         unused = self._unused(model, arguments)
         for name in {*self.given, *changes} & set(unused):
             if unused[name] not in values:  # on an axis, some of the points may use the setting

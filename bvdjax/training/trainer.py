@@ -83,8 +83,10 @@ class Trainer:
             training.learning_rate is None if back_off is None else back_off
         )
         if optimizer is None and training.learning_rate is None:
-            mean_field = isinstance(model, Network) and model.parameterization == "mean_field"
-            guess = rates.mean_field_rate(self.x, y, self.loss) if mean_field else rates.USUAL_RATE
+            guess = rates.USUAL_RATE
+            if isinstance(model, Network) and model.parameterization == "mean_field":
+                standardised = (y - np.array(model.output_offsets or 0)) / model.output_scale
+                guess = rates.mean_field_rate(self.x, standardised, self.loss)
             training = training.replace(learning_rate=guess)
         self.training = training.settled()
         self._first_choice = rates.Choice(training.learning_rate or 0.0, training.max_step or 0.0)
