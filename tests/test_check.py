@@ -102,7 +102,7 @@ def test_what_only_an_accelerator_runs(monkeypatch):
     monkeypatch.setattr(devices, "has_bfloat16", lambda: True)
     chosen = report.checks(timed=False)
     assert [chosen[f"training, {name}, bfloat16"]()[0] for name in ("MLP", "CNN")] == ["ok", "ok"]
-    assert "on the portable path" in speeds.kernel(images=2, positions=16, units=8)
+    assert "on the portable path" in speeds.time_kernel(images=2, positions=16, units=8)
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_format_1_keeps_a_presets_rate_and_its_default_folder(tmp_path, monkeypa
     """The heads are those that 0.2 wrote for these commands, and the risks those that it got."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("bvdjax.plots.save_figures", lambda *_: [])
-    monkeypatch.setattr(rates, "choose", lambda *_: pytest.fail("It looked for another rate."))
+    monkeypatch.setattr(rates, "choose_rate", lambda *_: pytest.fail("It looked for another rate."))
     shutil.copytree(RUNS / "format_1_commands", "runs")
     shutil.move("runs/t.csv", "t.csv")
     small = ["double-descent", "--widths=4", "--trials=2", "--epochs=4"]

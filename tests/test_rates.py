@@ -51,8 +51,8 @@ def test_small_targets_get_a_higher_rate_even_if_the_guess_learns():
         return [1e-5 / rate if rate < 2 else math.inf for rate in tried]
 
     guess = rates.Choice(0.1, 0.0)
-    assert rates.choose(guess, 1e-3, pilot).rate == 1
-    assert rates.choose(guess, 1.0, pilot).rate == 0.1
+    assert rates.choose_rate(guess, 1e-3, pilot).rate == 1
+    assert rates.choose_rate(guess, 1.0, pilot).rate == 0.1
 
 
 def test_counts_in_the_hundreds_with_outlying_inputs_are_learnt():
@@ -124,7 +124,7 @@ def test_the_choice_is_the_same_however_many_pilots_run_at_once(losses, at_once)
         return losses[round(-2 * math.log10(rate)) + 8]
 
     one, many = (
-        rates.choose(
+        rates.choose_rate(
             rates.Choice(1.0, 0.0), 1.0, lambda tried, _, n=n: [loss_at(rate) for rate in tried[:n]]
         )
         for n in (1, at_once)

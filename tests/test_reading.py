@@ -168,7 +168,7 @@ def test_a_second_call_and_another_set_of_rows_compile_nothing(caplog):
 
 def limit_programs(monkeypatch, most_trials, most_rows):
     """Make the device run out of memory above these sizes. Returns the sizes that did run."""
-    run, sizes = jax_programs.Program.__call__, []
+    run, sizes = jax_programs.ReadingProgram.__call__, []
 
     def limited(self, chunk, x):
         if len(chunk.numbers) > most_trials or len(x) > most_rows:
@@ -176,7 +176,7 @@ def limit_programs(monkeypatch, most_trials, most_rows):
         sizes.append((len(chunk.numbers), len(x)))
         return run(self, chunk, x)
 
-    monkeypatch.setattr(jax_programs.Program, "__call__", limited)
+    monkeypatch.setattr(jax_programs.ReadingProgram, "__call__", limited)
     return sizes
 
 

@@ -43,8 +43,8 @@ def checks(timed: bool = True) -> dict[str, Check]:
     dtypes = ["float32", "bfloat16"] if devices.has_bfloat16() else ["float32"]
     chosen: dict[str, Check] = {"device": _device}
     for loss in "cross_entropy", "squared_error", "poisson":
-        chosen[f"estimator, {loss}"] = _within(1e-9, values.estimator, loss)
-    chosen["estimator, under jit"] = _within(1e-3, values.traced_estimator)
+        chosen[f"estimator, {loss}"] = _within(1e-9, values.estimator_error, loss)
+    chosen["estimator, under jit"] = _within(1e-3, values.traced_estimator_error)
     for dtype in dtypes:
         tolerance = TRAINING_TOLERANCE[dtype]
         chosen[f"training, MLP, {dtype}"] = _within(tolerance, values.mlp_training, dtype)
@@ -54,16 +54,16 @@ def checks(timed: bool = True) -> dict[str, Check]:
     chosen["training, a Flax CNN"] = _within(tolerance, values.own_model_training)
     chosen["terms of a trained MLP"] = _within(1e-3, values.trained_network_terms)
     if pooling.has_kernel():
-        chosen["kernel, one tile"] = _within(pooling.TOLERANCE, values.kernel, 3, 16, 5)
-        chosen["kernel, many tiles"] = _within(pooling.TOLERANCE, values.kernel, 17, 784, 300)
+        chosen["kernel, one tile"] = _within(pooling.TOLERANCE, values.kernel_error, 3, 16, 5)
+        chosen["kernel, many tiles"] = _within(pooling.TOLERANCE, values.kernel_error, 17, 784, 300)
     if timed:
         dtype = dtypes[-1]
         chosen[f"matrix product, {dtype}"] = _timed(partial(speeds.matrix_product, dtype))
         chosen[f"MLP, {dtype}"] = _timed(partial(speeds.mlp_step, dtype))
         chosen[f"CNN, {dtype}"] = _timed(partial(speeds.cnn_step, dtype))
-        chosen["estimator"] = _timed(speeds.estimator)
+        chosen["estimator"] = _timed(speeds.time_estimator)
         if pooling.has_kernel():
-            chosen["kernel"] = _timed(speeds.kernel)
+            chosen["kernel"] = _timed(speeds.time_kernel)
     return chosen
 
 

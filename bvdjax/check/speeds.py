@@ -79,7 +79,7 @@ def _step_seconds(model: Network, shape: tuple[int, ...], trials: int, batch_siz
     return _seconds(lambda: trainer.run(Checkpoints(), lambda report: None)) / trainer.updates
 
 
-def estimator() -> str:
+def time_estimator() -> str:
     """`decompose` from a last layer, under cross-entropy."""
     trials, members, examples, classes = 50, 500 if devices.capability() else 100, 2000, 10
     rng = np.random.default_rng(0)
@@ -90,7 +90,7 @@ def estimator() -> str:
     return f"{taken:.3g} s: {trials} trials, {members} members, {examples} examples"
 
 
-def kernel(images: int = 4096, positions: int = 784, units: int = 512) -> str:
+def time_kernel(images: int = 4096, positions: int = 784, units: int = 512) -> str:
     """The Hopper kernel's value and gradients, beside the portable path's."""
     windows = jax.random.uniform(jax.random.key(0), (images, positions, 144), jnp.bfloat16)
     weights = jax.random.normal(jax.random.key(1), (144, units), jnp.float32)

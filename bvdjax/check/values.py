@@ -125,14 +125,14 @@ def trained_network_terms() -> float:
     return _terms_error(trials.decompose(x, labels), expected)
 
 
-def estimator(loss: str) -> float:
+def estimator_error(loss: str) -> float:
     """`decompose`, in float64, from a last layer and from an array."""
     readout, members, targets = _ensemble()
     expected = by_hand.terms(members, targets, loss)
     return max(_terms_error(decompose(z, targets, loss), expected) for z in (readout, members))
 
 
-def traced_estimator() -> float:
+def traced_estimator_error() -> float:
     """`terms` under `jit`, in float32, which is how a TPU computes it too."""
     readout, members, targets = _ensemble()
     result = jax.jit(lambda z: terms(z, targets, loss="cross_entropy"))(readout)
@@ -152,7 +152,7 @@ def _terms_error(result: object, expected: np.ndarray) -> float:
     return max(relative_error(getattr(result, name), value) for name, value in zip(TERMS, expected))
 
 
-def kernel(images: int, positions: int, units: int) -> float:
+def kernel_error(images: int, positions: int, units: int) -> float:
     """The Hopper kernel's value and both of its gradients."""
     rng = np.random.default_rng(0)
     # Numbers that bfloat16 holds exactly, so that both sides switch the same ReLUs off.

@@ -15,7 +15,7 @@ import bvdjax
 from bvdjax import checks
 from bvdjax.cli import flags
 from bvdjax.cli.plot import draw
-from bvdjax.sweeps.formats import Json, has_head, read_head
+from bvdjax.sweeps.formats import Json, has_manifest, read_manifest
 from bvdjax.sweeps.recipe import PRESETS, SETTINGS, Recipe, preset
 from bvdjax.training.settings import duration, setting
 
@@ -83,17 +83,17 @@ def folder(name: str | None, given: Json, over: dict[str, list[Any]], data_dir: 
         return flags.default_folder(stem, changes | ({"over": others} if others else {}))
 
     path, in_format_1 = named(recipe, base), named(*_as_in_format_1(base, given))
-    if has_head(in_format_1) and read_head(in_format_1).began_in_format_1:
+    if has_manifest(in_format_1) and read_manifest(in_format_1).began_in_format_1:
         path = in_format_1
-    if not has_head(path):
+    if not has_manifest(path):
         return path
-    head = read_head(path)
-    if Path(recipe.dataset).suffix or Path(head.recipe["dataset"] or "").suffix:
+    manifest = read_manifest(path)
+    if Path(recipe.dataset).suffix or Path(manifest.recipe["dataset"] or "").suffix:
         from bvdjax.sweeps.study import dataset_of  # other data may have the same stem
 
         first_point = recipe.replace(**{axis: values[0] for axis, values in over.items() if values})
         digest = dataset_of(first_point, data_dir).digest
-        if digest not in head.digests.values():
+        if digest not in manifest.digests.values():
             return path.with_name(f"{path.name}-{digest[:8]}")
     return path
 

@@ -10,7 +10,7 @@ from typing import Any
 import bvdjax
 from bvdjax.cli import flags
 from bvdjax.files import atomic, writing
-from bvdjax.sweeps.formats import read_head
+from bvdjax.sweeps.formats import read_manifest
 from bvdjax.sweeps.points import is_at
 from bvdjax.sweeps.recipe import DATA_SETTINGS, Recipe
 from bvdjax.training.settings import setting
@@ -44,14 +44,14 @@ def _test_set(run: "bvdjax.Run", cells: dict[str, Any], options: Options) -> "bv
     """The test set of the points with these cells, prepared as their training set was."""
     from bvdjax.sweeps.study import dataset_of
 
-    head = read_head(Path(options.run).expanduser())
-    values = next(point["values"] for point in head.points if is_at(point["cells"], cells))
+    manifest = read_manifest(Path(options.run).expanduser())
+    values = next(point["values"] for point in manifest.points if is_at(point["cells"], cells))
     settings = {name: values.get(name, run.recipe.get(name)) for name in (*DATA_SETTINGS, "loss")}
     if "dataset" not in cells:
         settings["dataset"] = options.dataset or run.data.get("path") or settings["dataset"]
     recipe = Recipe(**{name: value for name, value in settings.items() if value})
     data = dataset_of(recipe, options.data_dir)
-    if data.digest not in head.digests.values():
+    if data.digest not in manifest.digests.values():
         raise ValueError(
             f"{recipe.dataset} is not the data that the run trained on. Give that file as "
             "dataset=, and any other test set as test=."
@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     question = flags.parse(argv, __doc__, Options, Question)
     options = Options(**{k: question.pop(k) for k in vars(Options()) if k in question})
     run = bvdjax.load_run(options.run)
-    has_own_model = "model" in read_head(Path(options.run).expanduser()).code
+    has_own_model = "model" in read_manifest(Path(options.run).expanduser()).code
     if run.kind != "double_descent" or run.data["source"] == "arrays" or has_own_model:
         raise ValueError(
             f"{options.run} is not a sweep of a built-in network on data that the command can "

@@ -38,7 +38,7 @@ def from_arrays(train: Pair, test: Pair, new_test: Pair | None, loss: "Loss | No
     `new_test` takes the place of `test` once that has had its say in which classes there are.
     """
     (x_train, y_train), (_, y_held_out) = _checked(train, test)
-    encoding = targets.choose("y", y_train, y_held_out, loss)
+    encoding = targets.choose_encoding("y", y_train, y_held_out, loss)
     _, (x_test, y_test) = _checked(train, new_test or test)
     (x_train, x_test), note = _scale(x_train, x_test)
     return Dataset(

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
     from bvdjax.estimators.losses import Loss
 
-Source: TypeAlias = "str | Path | pd.DataFrame"
-TestData: TypeAlias = "Source | tuple[ArrayLike, ArrayLike] | None"
+DataSource: TypeAlias = "str | Path | pd.DataFrame"
+TestData: TypeAlias = "DataSource | tuple[ArrayLike, ArrayLike] | None"
 Names: TypeAlias = str | int | Iterable[str | int]
 
 _HOUSING = "california_housing"
@@ -27,7 +27,7 @@ _TABLES = (*_TEXT, ".xlsx", ".xlsm", ".xls", ".parquet")
 
 
 def load_dataset(
-    name: Source,
+    name: DataSource,
     *,
     data_dir: str | Path | None = None,
     target: str | int | None = None,
@@ -105,7 +105,7 @@ def _overrides(**arguments: Names) -> dict[str, str]:
     return overrides
 
 
-def _is_table(source: Source) -> bool:
+def _is_table(source: DataSource) -> bool:
     if isinstance(source, str | Path):
         return source == _HOUSING or Path(source).suffix.lower() in _TABLES
     if not hasattr(source, "iloc") or source.ndim != 2:
@@ -117,7 +117,7 @@ def _is_table(source: Source) -> bool:
 
 
 def _table(
-    source: Source,
+    source: DataSource,
     data_dir: Path | None,
     target: str | None,
     overrides: dict[str, str],

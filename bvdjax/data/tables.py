@@ -66,7 +66,7 @@ def from_sheet(
     if not len(rows):
         raise ValueError(f"Column {names[target_at]!r} is empty. Choose another target.")
     train, test = (rows[part] for part in prepare.paper_split(len(rows)))
-    encoding = targets.choose(what, y.values[train], y.values[test], loss)
+    encoding = targets.choose_encoding(what, y.values[train], y.values[test], loss)
     if test_sheet:
         test = np.flatnonzero(_filled(y.test_values))
     notes.append(

@@ -33,7 +33,9 @@ class Encoding(NamedTuple):
     scale: float | None = None
 
 
-def choose(what: str, train: np.ndarray, test: np.ndarray, loss: "Loss | None") -> Encoding:
+def choose_encoding(
+    what: str, train: np.ndarray, test: np.ndarray, loss: "Loss | None"
+) -> Encoding:
     """The encoding for a training and a test set's targets. `what` names them in messages."""
     y = np.concatenate([train, test])
     one_hot = checks.is_one_hot(y)

@@ -32,7 +32,7 @@ def slabs_like(z: jax.Array, other: Slabs) -> Slabs:
     return list(jnp.split(z, len(other)))
 
 
-def ordered(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+def smaller_and_larger(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The smaller and the larger. At a tie `jnp.maximum` would mix their derivatives."""
     swap = lax.gt(a, b)
     return lax.select(swap, b, a), lax.select(swap, a, b)
@@ -90,7 +90,7 @@ class Arithmetic:
         # The largest output adds exactly 1 to the sum. Leaving it out keeps the others' digits.
         leaders, others = z[0], []
         for part in z[1:]:
-            other, leaders = ordered(leaders, part)
+            other, leaders = smaller_and_larger(leaders, part)
             others.append(other)
         if len(leaders) == 1:
             top = self.stored(leaders[0])

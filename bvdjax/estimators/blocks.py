@@ -9,7 +9,7 @@ import numpy as np
 from bvdjax import devices
 from bvdjax.estimators.arguments import Problem, select_examples
 from bvdjax.estimators.losses import Loss
-from bvdjax.estimators.margins import ROOM, Margins, Options
+from bvdjax.estimators.margins import ROOM, Margins, StaticOptions
 from bvdjax.estimators.methods import Direct, fastest_method
 from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.workers import Workers
@@ -56,7 +56,7 @@ class Blocks:
         if type(self._method) is not fastest:
             self._method, self._size = None, 0
         if self._method is None or not self._method.suits(problem, loss):
-            options = Options(ROOM[workers.kind], pairs, self._per_member)
+            options = StaticOptions(ROOM[workers.kind], pairs, self._per_member)
             self._method = fastest(problem, loss, options, workers)
         return self._method
 

@@ -15,7 +15,13 @@ from jax import lax
 from numpy.polynomial import Chebyshev, Polynomial
 
 from bvdjax import devices
-from bvdjax.estimators.arithmetic import MOST_SLABS, Arithmetic, ordered, polynomial, slabs
+from bvdjax.estimators.arithmetic import (
+    MOST_SLABS,
+    Arithmetic,
+    polynomial,
+    slabs,
+    smaller_and_larger,
+)
 from bvdjax.types import PyTree
 
 # Older versions of XLA drop the barriers of `stored` before they fuse, unless that pass is off.
@@ -72,7 +78,7 @@ def _log1p(x: jax.Array) -> jax.Array:
 @jax.jit
 def _below(x: jax.Array, top: jax.Array) -> jax.Array:
     """If `x` is a product, `x - top` would be fused with it, and so miss the rounding of `top`."""
-    return ordered(x, jnp.broadcast_to(top, x.shape))[0] - top
+    return smaller_and_larger(x, jnp.broadcast_to(top, x.shape))[0] - top
 
 
 @functools.partial(jax.jit, static_argnames=("combine", "axis"))
@@ -87,7 +93,7 @@ def _fold(combine: Callable[..., jax.Array], x: jax.Array, axis: int = 0) -> jax
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    return ordered(a, b)[1]
+    return smaller_and_larger(a, b)[1]
 
 
 class CpuFloat64(Arithmetic):

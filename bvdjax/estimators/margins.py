@@ -26,7 +26,7 @@ Tables = dict[str, jax.Array]
 AnyArray = TypeVar("AnyArray", bound=Array)
 
 
-class Options(NamedTuple):
+class StaticOptions(NamedTuple):
     """What a compiled estimator is specialised to, besides its loss and its shapes."""
 
     room: int  # predictions in memory at once
@@ -42,7 +42,9 @@ class Margins(NamedTuple):
     by_example: Array
 
 
-def margins(problem: Problem, loss: Loss, dtype: DTypeLike, options: Options) -> dict[str, Margins]:
+def margins(
+    problem: Problem, loss: Loss, dtype: DTypeLike, options: StaticOptions
+) -> dict[str, Margins]:
     """Each term's margins, computed in `dtype` from every prediction of every member."""
     problem = jax.tree.map(jnp.asarray, problem)
     if problem.grouping is not None:

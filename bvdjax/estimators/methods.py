@@ -7,8 +7,8 @@ import numpy as np
 from bvdjax.estimators.arguments import Problem
 from bvdjax.estimators.curves import Curves
 from bvdjax.estimators.losses import CrossEntropy, Loss, SquaredError
-from bvdjax.estimators.margins import NEIGHBOURS, Margins, Options, margins
-from bvdjax.estimators.potentials import LastLayer, last_layer, margins_from_potentials
+from bvdjax.estimators.margins import NEIGHBOURS, Margins, StaticOptions, margins
+from bvdjax.estimators.potentials import LastLayer, make_last_layer, margins_from_potentials
 from bvdjax.estimators.products import SquaredShortcut, inner_products
 from bvdjax.estimators.readout import Readout
 from bvdjax.estimators.softmax import SoftmaxShortcut
@@ -37,13 +37,18 @@ def _stacked(terms: dict[str, Margins]) -> Margins:
     return jax.tree.map(lambda *rows: jnp.stack(rows), *(terms.get(name, absent) for name in ROWS))
 
 
-def directly(block: Problem, loss: Loss, options: Options) -> Margins:
+def directly(block: Problem, loss: Loss, options: StaticOptions) -> Margins:
     """The program that `Direct` compiles for a block."""
     return _stacked(margins(block, loss, np.float64, options))
 
 
 def _by_shortcut(
-    block: Problem, layer: LastLayer, known: PyTree, shortcut: type, loss: Loss, options: Options
+    block: Problem,
+    layer: LastLayer,
+    known: PyTree,
+    shortcut: type,
+    loss: Loss,
+    options: StaticOptions,
 ) -> tuple[Margins, jax.Array]:
     """`block.predictions` holds only the activations, as the weights are already on the device."""
     readout = Readout(block.predictions, layer.kernel)
@@ -60,7 +65,7 @@ def _logit_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
 
     So they are measured from the class of the largest bias, which is never a masked one.
     """
-    layer = last_layer(kernel, bias, loss)
+    layer = make_last_layer(kernel, bias, loss)
     shared = jnp.take_along_axis(layer.kernel, layer.bias.argmax(1)[:, None, None], 2)
     return layer._replace(kernel=layer.kernel - shared)
 
@@ -70,7 +75,9 @@ class Direct:
 
     threads = MOST_THREADS
 
-    def __init__(self, problem: Problem, loss: Loss, options: Options, workers: Workers) -> None:
+    def __init__(
+        self, problem: Problem, loss: Loss, options: StaticOptions, workers: Workers
+    ) -> None:
         self.loss, self.options, self.workers = loss.using(workers.arithmetic), options, workers
 
     def suits(self, problem: Problem, loss: Loss) -> bool:
@@ -125,9 +132,11 @@ class ByPotentials(Direct):
 
     threads = SHARING_CORES
     shortcut: type
-    make_layer = staticmethod(last_layer)
+    make_layer = staticmethod(make_last_layer)
 
-    def __init__(self, problem: Problem, loss: Loss, options: Options, workers: Workers) -> None:
+    def __init__(
+        self, problem: Problem, loss: Loss, options: StaticOptions, workers: Workers
+    ) -> None:
         super().__init__(problem, loss, options, workers)
         self.weights = _weights(problem)
         self.layers = [
@@ -180,7 +189,9 @@ class ByProducts(ByPotentials):
 
     shortcut = SquaredShortcut
 
-    def __init__(self, problem: Problem, loss: Loss, options: Options, workers: Workers) -> None:
+    def __init__(
+        self, problem: Problem, loss: Loss, options: StaticOptions, workers: Workers
+    ) -> None:
         super().__init__(problem, loss, options, workers)
         self.products = workers.run(inner_products, self.layers[0])
 
@@ -194,7 +205,9 @@ class ByTables(ByPotentials):
     shortcut = SoftmaxShortcut
     make_layer = staticmethod(_logit_layer)
 
-    def __init__(self, problem: Problem, loss: Loss, options: Options, workers: Workers) -> None:
+    def __init__(
+        self, problem: Problem, loss: Loss, options: StaticOptions, workers: Workers
+    ) -> None:
         super().__init__(problem, loss, options, workers)
         self.curves = Curves(self.layers[0], self.loss, workers)
 

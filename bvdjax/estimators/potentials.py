@@ -18,7 +18,7 @@ from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.margins import (
     Ensemble,
     Margins,
-    Options,
+    StaticOptions,
     Tables,
     sum_over_examples,
     to_margins,
@@ -37,7 +37,7 @@ class LastLayer(NamedTuple):
     origin: jax.Array | int  # already taken from the bias; to be taken from the targets
 
 
-def last_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
+def make_last_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
     trials, members, outputs = kernel.shape
     bias = jnp.zeros((trials, outputs)) if bias is None else bias
     columns, origin = centred_bias(bias, loss, jnp.float64)
@@ -74,7 +74,7 @@ class Shortcut(Protocol):
 
 
 def margins_from_potentials(
-    block: Problem, layer: LastLayer, shortcut: Shortcut, loss: Loss, options: Options
+    block: Problem, layer: LastLayer, shortcut: Shortcut, loss: Loss, options: StaticOptions
 ) -> tuple[dict[str, Margins], jax.Array]:
     """What `margins` gives, and whether cancellation has left too few digits of it."""
     (trials, count, _, _), shares = block.shape, member_shares(block, jnp.float64)
@@ -132,7 +132,7 @@ def _of_combiner(
     layer: LastLayer,
     shortcut: Shortcut,
     loss: Loss,
-    options: Options,
+    options: StaticOptions,
 ) -> Tables:
     """The ensemble's tables and the combiner's `potential`, in chunks that fit the cache."""
     examples = products.shape[1]

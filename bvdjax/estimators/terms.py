@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from bvdjax.estimators import corrections
 from bvdjax.estimators.arguments import Problem, make_problem, select_examples, unpadded
 from bvdjax.estimators.losses import Loss
-from bvdjax.estimators.margins import ROOM, Options, margins
+from bvdjax.estimators.margins import ROOM, StaticOptions, margins
 from bvdjax.estimators.readout import Readout
 from bvdjax.types import ArrayLike
 
@@ -169,7 +169,7 @@ def _values(
         problem = problem._replace(
             predictions=select_examples(problem.predictions, unpadded(shares))
         )
-    options = Options(ROOM["cpu" if jax.default_backend() == "cpu" else "accelerator"], pairs)
+    options = StaticOptions(ROOM["cpu" if jax.default_backend() == "cpu" else "accelerator"], pairs)
     by_name = margins(problem, loss, dtype, options)
     if pairs:
         by_name = corrections.within_pairs(by_name, loss)

@@ -16,8 +16,8 @@ from bvdjax.models import tuning
 from bvdjax.models.factors import NoReadout
 from bvdjax.models.layers import InsideLoop
 from bvdjax.models.outputs import Choice
-from bvdjax.models.program import Program
-from bvdjax.models.tracing import Forward, Layout, Trace, trace
+from bvdjax.models.program import ModelGraph
+from bvdjax.models.tracing import Forward, MemberLayout, Trace, trace
 from bvdjax.types import Inputs, PyTree, Variables
 
 MISFIT = (
@@ -99,7 +99,7 @@ class Model:
             return arrays, self.last_layer and self.last_layer(variables, x)
 
         with tuning.plain():
-            program = Program(evaluate, variables, x, jax.random.key(0))
+            program = ModelGraph(evaluate, variables, x, jax.random.key(0))
         digest = hashlib.sha256(str(program.jaxpr).encode())
         with jax.core.eval_context():  # the caller may be being traced
             for constant in program.constants():
@@ -110,7 +110,7 @@ class Model:
                 digest.update(np.asarray(array).tobytes())
         return digest.digest()
 
-    def layout(self, variables: Variables, x: Inputs, depth: int = 1) -> Layout:
+    def layout(self, variables: Variables, x: Inputs, depth: int = 1) -> MemberLayout:
         """The shape of the members at `depth`. Refuses a model that has none. Runs nothing."""
         layout = self._layout(variables, x, checks.whole("depth", depth))
         return layout._replace(outputs=2) if self.logits and layout.outputs == 1 else layout
@@ -169,7 +169,7 @@ class Model:
         members = _after_zeros(members) if self.logits and layout.outputs == 1 else members
         return self.evaluate(variables, x), members
 
-    def _layout(self, variables: Variables, x: Inputs, depth: int = 1) -> Layout:
+    def _layout(self, variables: Variables, x: Inputs, depth: int = 1) -> MemberLayout:
         """The layout with a single logit as one output."""
         x = jax.tree.map(lambda array: jax.ShapeDtypeStruct((2, *array.shape[1:]), array.dtype), x)
         leaves, tree = jax.tree.flatten((variables, x))
@@ -215,7 +215,7 @@ def _after_zeros(logit: jax.Array) -> jax.Array:
 @functools.lru_cache(maxsize=32)
 def _find_layout(
     model: Model, tree: jax.tree_util.PyTreeDef, shapes: tuple[PyTree, ...], depth: int
-) -> Layout:
+) -> MemberLayout:
     variables, x = jax.tree.unflatten(tree, shapes)
     if model.edition.shapes is None and not model.trusted:  # nothing is compiled without a layout
         model.edition.digest, model.edition.shapes = model.digest(variables, x), (variables, x)
@@ -223,7 +223,7 @@ def _find_layout(
         hidden, kernel, _ = jax.eval_shape(model.last_layer, variables, x)
         if not model.trusted:
             _check_shapes(hidden.shape, kernel.shape, model._trace(variables, x, None).output.shape)
-        return Layout(hidden.shape[1:-1], *kernel.shape)
+        return MemberLayout(hidden.shape[1:-1], *kernel.shape)
     try:
         return model._plain_trace(variables, x, None, False).layout(depth)
     except InsideLoop:

@@ -16,7 +16,7 @@ Choice: TypeAlias = int | str | Callable[[PyTree], jax.Array] | None
 _HOW = "to from_linen, from_nnx, from_equinox, from_keras or from_function"
 
 
-def choose(returned: PyTree, choice: int | str | None) -> Value:
+def choose_prediction(returned: PyTree, choice: int | str | None) -> Value:
     """The prediction among the values that a model returns."""
     if isinstance(returned, Value):
         return returned

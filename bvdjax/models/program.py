@@ -87,7 +87,7 @@ def _contains(equation: core.JaxprEqn, primitives: Sequence[str]) -> bool:
     )
 
 
-class Program:
+class ModelGraph:
     """The graph of `function(variables, x, key)`, whose arguments may be shapes if it is not run.
 
     Attributes:

@@ -17,7 +17,7 @@ import jax
 from flax.errors import ModifyScopeVariableError
 
 from bvdjax.models.calls import with_own_axes
-from bvdjax.models.program import KEY, Program, steps_behind
+from bvdjax.models.program import KEY, ModelGraph, steps_behind
 from bvdjax.types import Inputs, PyTree, Variables
 
 # By the name of an argument or a field, its value in training and its value in evaluation.
@@ -97,7 +97,9 @@ class Modes:
         """How many random draws and updates of state a pass makes."""
         values = self.values(training, more)
         try:
-            program = Program(lambda v, x, key: self._call(v, x, key, training, values), *arguments)
+            program = ModelGraph(
+                lambda v, x, key: self._call(v, x, key, training, values), *arguments
+            )
         except ModifyScopeVariableError:
             return 1
         returned, variables = program.results

@@ -12,7 +12,7 @@ from jax import lax
 
 from bvdjax.estimators.readout import Readout
 from bvdjax.models import factors, layers, outputs
-from bvdjax.models.program import Program, Value
+from bvdjax.models.program import ModelGraph, Value
 from bvdjax.types import Inputs, PyTree, Variables
 
 # `(variables, x, key, training)` to all that the model returns, and the new variables.
@@ -21,7 +21,7 @@ Forward: TypeAlias = Callable[[Variables, Inputs, jax.Array, bool], tuple[PyTree
 DIRECTIONS = 16  # how many derivatives of a row are taken at once
 
 
-class Layout(NamedTuple):
+class MemberLayout(NamedTuple):
     """What a model's members look like, whatever its weights and the number of rows.
 
     Attributes:
@@ -51,7 +51,7 @@ class Trace:
         path: Where the user says that the head's weights are.
     """
 
-    program: Program
+    program: ModelGraph
     output: Value
     variables: PyTree
     normalised: bool
@@ -61,7 +61,7 @@ class Trace:
     def head(self) -> layers.Layer:
         return layers.find_head(self.output, self.path)
 
-    def layout(self, depth: int) -> Layout:
+    def layout(self, depth: int) -> MemberLayout:
         """The layout of the members at `depth`, with a single logit as one output."""
         members = sum(units.size for units in layers.units_at(self.output, self.head, depth))
         shape = self.output.shape if len(self.output.shape) > 1 else (*self.output.shape, 1)
@@ -81,7 +81,9 @@ class Trace:
         # Fewer columns than units means one head called for each token. More are a low-rank path
         # that could not be merged, which would count its units twice.
         has_readout = depth == 1 and columns <= members
-        return Layout(shape[1:-1], columns if has_readout else members, shape[-1], has_readout)
+        return MemberLayout(
+            shape[1:-1], columns if has_readout else members, shape[-1], has_readout
+        )
 
     def with_readout(self, shape: tuple[int, ...]) -> tuple[jax.Array, Variables, Readout]:
         """Run the pass, whose outputs have this shape."""
@@ -142,9 +144,9 @@ def trace(
         returned, variables = forward(variables, x, key)
         return choice(returned) if callable(choice) else returned, variables
 
-    program = Program(picked, *arguments)
+    program = ModelGraph(picked, *arguments)
     returned, variables = program.results
-    prediction = outputs.choose(returned, None if callable(choice) else choice)
+    prediction = outputs.choose_prediction(returned, None if callable(choice) else choice)
     rows = jax.tree.leaves(arguments[1])[0].shape[0]
     if prediction.shape[:1] != (rows,) and rows > 1:  # a lone row may have been squeezed away
         raise ValueError(

@@ -9,8 +9,17 @@ from matplotlib.collections import QuadMesh
 from matplotlib.colors import LogNorm, Normalize
 
 from bvdjax.plots import scales, style
-from bvdjax.plots.series import choose_x, describe, other_axes, split
-from bvdjax.plots.sources import Data, Label, Source, as_text, is_numeric, ordered, read, table_for
+from bvdjax.plots.series import choose_x, other_axes, split, title_and_labels
+from bvdjax.plots.sources import (
+    Data,
+    Label,
+    Source,
+    as_text,
+    distinct_in_order,
+    is_numeric,
+    read,
+    table_for,
+)
 
 MOST_NUMBERED = 8  # rows or columns of cells that each show their value
 MOST_ROW_TICKS = 12
@@ -67,11 +76,11 @@ def heat_map(
         y = others[0]
 
     rows = [row for source in sources for row in split(source, x, [y] if y else [])]
-    x_values = ordered([value for row in rows for value in row.values(x)])
+    x_values = distinct_in_order([value for row in rows for value in row.values(x)])
     cells = np.array([_cells(row, column, x, x_values) for row in rows])
-    common, row_names = describe(rows)
+    common, row_names = title_and_labels(rows)
     if len(sources) == 1 and y is not None:
-        common = ", ".join(filter(None, [sources[0].label, describe(sources)[0]]))
+        common = ", ".join(filter(None, [sources[0].label, title_and_labels(sources)[0]]))
         row_names = [scales.tick_label(row.fixed[y]) for row in rows]
 
     ax = style.axes(ax)

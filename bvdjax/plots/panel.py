@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from bvdjax.plots import legend, scales, style
 from bvdjax.plots.legend import Curve
-from bvdjax.plots.series import describe, same_series
+from bvdjax.plots.series import same_series, title_and_labels
 from bvdjax.plots.sources import Source, as_text, is_numeric
 
 MOST_MARKERS = 25  # on one line
@@ -113,7 +113,7 @@ class Panel:
             self.twin.set_ylabel("risk")
             self.twin.tick_params(labelsize=8)
 
-        common, names = describe(self.series)
+        common, names = title_and_labels(self.series)
         for curve in self.curves:
             label = ": ".join(filter(None, [names[curve.series], curve.name]))
             curve.line.set_label(style.literal(label))

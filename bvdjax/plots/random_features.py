@@ -37,7 +37,7 @@ SYMMETRIC = {
 }
 
 
-class Study(Generic[StudyRecipe]):
+class StoredStudy(Generic[StudyRecipe]):
     """A stored study, whose curves it draws against P/N or N/D, whichever the study varied.
 
     Attributes:
@@ -112,7 +112,7 @@ class Study(Generic[StudyRecipe]):
         return style.save(figure, Path(self.run.directory or ".", name))
 
 
-def variances(study: Study[WidthSweep]) -> Figure:
+def variances(study: StoredStudy[WidthSweep]) -> Figure:
     """Both splits of the test error, through the peak."""
     figure, (left, right) = style.panels(1, 2, sharey=True)
     study.terms(left, "K = 1", "Bias, and the variances in sequence", SEQUENTIAL)
@@ -120,7 +120,7 @@ def variances(study: Study[WidthSweep]) -> Figure:
     return figure
 
 
-def ensembles(study: Study[WidthSweep]) -> Figure:
+def ensembles(study: StoredStudy[WidthSweep]) -> Figure:
     """Ensembling against widening against regularising."""
     figure, (left, right) = style.panels(1, 2, sharey=True)
     study.frame(left, "Averaging K students")
@@ -134,7 +134,7 @@ def ensembles(study: Study[WidthSweep]) -> Figure:
     return figure
 
 
-def diversity(study: Study[WidthSweep]) -> Figure:
+def diversity(study: StoredStudy[WidthSweep]) -> Figure:
     """The variance by source, beside the terms that treat each feature as a member."""
     figure, (left, middle, right) = style.panels(1, 3)
     study.terms(left, "K = 1", "By source of randomness", SEQUENTIAL)
@@ -168,7 +168,7 @@ def diversity(study: Study[WidthSweep]) -> Figure:
 
 def save_figures(run: Run) -> list[Path]:
     """Write each view as PNG and PDF into the run's folder."""
-    study = Study(run, WidthSweep(**run.recipe))
+    study = StoredStudy(run, WidthSweep(**run.recipe))
     caption = (
         r"{activation}, N/D = {psi2:g}, $\lambda$ = {ridge:g}, teacher variance 1, noise variance "
         "{noise:g}. Lines: the limit. Points: simulated at D = {dimension}, ± one standard error."

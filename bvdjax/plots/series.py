@@ -76,7 +76,7 @@ def same_series(a: Source, b: Source) -> bool:
     return a.origin is b.origin and (a.label, a.fixed) == (b.label, b.fixed)
 
 
-def describe(series: Sequence[Source]) -> tuple[str, list[str]]:
+def title_and_labels(series: Sequence[Source]) -> tuple[str, list[str]]:
     """What all the series have in common, for a title, and what sets each apart, for a legend."""
     phrases = [
         [one.label or run_name(one, series), *(f"{k} = {v}" for k, v in one.fixed.items())]

@@ -79,7 +79,7 @@ class Source:
 
     def values(self, column: str) -> list[str]:
         """A column's distinct values as text, in order."""
-        return ordered(self.table[column].map(as_text))
+        return distinct_in_order(self.table[column].map(as_text))
 
     def narrowed(self, column: str, wanted: object) -> "Source":
         """The rows in which a column has the wanted value, or one of a list of values."""
@@ -158,7 +158,7 @@ def as_text(value: object) -> str:
     return f"{number:.0f}" if number.is_integer() and abs(number) < 1e12 else f"{number:g}"
 
 
-def ordered(texts: Collection[str]) -> list[str]:
+def distinct_in_order(texts: Collection[str]) -> list[str]:
     """The distinct texts: numbers in rising order, then the others as they came."""
     distinct = list(dict.fromkeys(texts))
     as_numbers = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce")

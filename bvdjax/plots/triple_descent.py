@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from bvdjax.plots import style
-from bvdjax.plots.random_features import SYMMETRIC, Study
+from bvdjax.plots.random_features import SYMMETRIC, StoredStudy
 from bvdjax.plots.style import BLACK, BLUE, ORANGE, RED, SKY
 from bvdjax.random_features.activations import coefficients
 from bvdjax.random_features.recipes import SampleSweep
@@ -23,7 +23,7 @@ RATIOS = np.logspace(-1.5, 2.5, 200)
 REMEDIES = {"vanilla": BLACK, "ensembled": BLUE, "regularised": RED}
 
 
-def samplewise(study: Study[SampleSweep]) -> Figure:
+def samplewise(study: StoredStudy[SampleSweep]) -> Figure:
     """The two peaks against the noise and the linearity, and the terms that make them."""
     figure, (left, middle, right) = style.panels(1, 3)
     study.frame(left, "The linear peak needs noise")
@@ -43,7 +43,7 @@ def samplewise(study: Study[SampleSweep]) -> Figure:
     return figure
 
 
-def phase_space(study: Study[SampleSweep]) -> Figure:
+def phase_space(study: StoredStudy[SampleSweep]) -> Figure:
     """The test error over (N/D, P/D), by noise and activation."""
     figure, axes = style.panels(3, 4, sharex=True, sharey=True)
     figure.set_size_inches(11.5, 8)
@@ -57,7 +57,7 @@ def phase_space(study: Study[SampleSweep]) -> Figure:
     return figure
 
 
-def remedies(study: Study[SampleSweep]) -> Figure:
+def remedies(study: StoredStudy[SampleSweep]) -> Figure:
     """Ensembling and regularising lower the nonlinear peak, and leave the linear one."""
     figure, axes = style.panels(2, 3)
     ridge = study.curves["regularised"]["ridge"]
@@ -74,7 +74,7 @@ def remedies(study: Study[SampleSweep]) -> Figure:
     return figure
 
 
-def spectra(study: Study[SampleSweep]) -> Figure:
+def spectra(study: StoredStudy[SampleSweep]) -> Figure:
     """Sampled and limiting spectra, and their gaps."""
     table = study.run.to_pandas("spectra")
     psi1, dimension = study.recipe.psi1, study.recipe.dimension
@@ -102,7 +102,7 @@ def spectra(study: Study[SampleSweep]) -> Figure:
     return figure
 
 
-def dynamics(study: Study[SampleSweep]) -> Figure:
+def dynamics(study: StoredStudy[SampleSweep]) -> Figure:
     """The nonlinear peak forms late, in random features and in networks."""
     figure, (left, middle, right) = style.panels(1, 3)
     _flow(study, left, "gaussian", "Random features, gradient flow")
@@ -120,7 +120,7 @@ def dynamics(study: Study[SampleSweep]) -> Figure:
     return figure
 
 
-def mnist(study: Study[SampleSweep]) -> Figure:
+def mnist(study: StoredStudy[SampleSweep]) -> Figure:
     """On real inputs the peaks merge into one, which moves during training."""
     figure, (left, middle, right) = style.panels(1, 3)
     _flow(study, left, "mnist", "Random features, MNIST inputs")
@@ -131,7 +131,7 @@ def mnist(study: Study[SampleSweep]) -> Figure:
 
 def save_figures(run: Run) -> list[Path]:
     """Write each view that the run has the tables for, as PNG and PDF, into its folder."""
-    study = Study(run, SampleSweep(**run.recipe))
+    study = StoredStudy(run, SampleSweep(**run.recipe))
     limits = r"Teacher variance 1, $\lambda$ = {ridge:g}."
     features = "Features: {activation}, P/D = {psi1:g}, noise variance {noise:g}. " + limits
     points = " Points: simulated at D = {dimension}, ± one standard error."
@@ -178,7 +178,7 @@ def _phase(ax: Axes, activation: str, curve: dict[str, float | np.ndarray], titl
     return ax.pcolormesh(RATIOS, RATIOS, error, norm=scale, cmap="magma", rasterized=True)
 
 
-def _flow(study: Study[SampleSweep], ax: Axes, series: str, title: str) -> None:
+def _flow(study: StoredStudy[SampleSweep], ax: Axes, series: str, title: str) -> None:
     """The random features' test error at each time of gradient flow."""
     study.frame(ax, title)
     times = {name: curve["time"] for name, curve in study.curves.items() if "time" in curve}
@@ -188,7 +188,7 @@ def _flow(study: Study[SampleSweep], ax: Axes, series: str, title: str) -> None:
     _peaks(ax, study.recipe.psi1)
 
 
-def _snapshots(study: Study[SampleSweep], ax: Axes, series: str, title: str) -> None:
+def _snapshots(study: StoredStudy[SampleSweep], ax: Axes, series: str, title: str) -> None:
     """The networks' test error at each recorded step."""
     study.frame(ax, title)
     for step, colour in zip(study.recipe.steps, style.shades(len(study.recipe.steps))):

@@ -22,7 +22,7 @@ from bvdjax.random_features.simulation import draw_readout, simulate
 from bvdjax.random_features.spectra import eigenvalues
 from bvdjax.random_features.terms import Errors
 from bvdjax.sweeps.folder import RunFolder, differences
-from bvdjax.sweeps.formats import Head
+from bvdjax.sweeps.formats import Manifest
 from bvdjax.sweeps.points import Point, point_at
 from bvdjax.sweeps.runner import work_through
 from bvdjax.sweeps.store import Run, load_run
@@ -76,10 +76,10 @@ def _opened(recipe: WidthSweep | SampleSweep, out: str | Path, kind: str) -> Run
     """A run whose axes are `series` and `size`. A point has a row for each `curve`."""
     folder, new = (
         RunFolder(out),
-        Head(kind, kind, dataclasses.asdict(recipe), axes=["series", "size"]),
+        Manifest(kind, kind, dataclasses.asdict(recipe), axes=["series", "size"]),
     )
-    with folder.opening(new, devices.describe()) as head:
-        folder.refuse(differences(head.recipe, new.recipe, dataclasses.asdict(type(recipe)())))
+    with folder.opening(new, devices.describe()) as manifest:
+        folder.refuse(differences(manifest.recipe, new.recipe, dataclasses.asdict(type(recipe)())))
     return folder
 
 

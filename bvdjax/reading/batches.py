@@ -9,7 +9,7 @@ IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding
 FORMS = 'A batch is (x, y), (x, y, weights), or a dict of the model\'s inputs and "labels".'
 
 
-class Batch(NamedTuple):
+class TestBatch(NamedTuple):
     """Some rows of a test set, not yet checked. `y` is None if the user gave no labels."""
 
     x: Inputs
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 class TestSet(NamedTuple):
     """Batches that can be gone through once, and how many there are if that is known."""
 
-    batches: Iterator[Batch]
+    batches: Iterator[TestBatch]
     length: int | None
 
 
@@ -31,11 +31,11 @@ def as_test_set(x: Inputs, y: ArrayLike, weights: ArrayLike, truth: ArrayLike) -
         return x
     if isinstance(x, Mapping):
         batch = _from_dict(x)
-        return TestSet(iter([Batch(batch.x, batch.y if y is None else y, weights, truth)]), 1)
+        return TestSet(iter([TestBatch(batch.x, batch.y if y is None else y, weights, truth)]), 1)
     if y is not None:
         if isinstance(x, Iterator) or hasattr(x, "batch_sampler"):  # the latter is a DataLoader
             raise ValueError(f"x is a stream of batches, so leave out y=. {FORMS}")
-        return TestSet(iter([Batch(x, y, weights, truth)]), 1)
+        return TestSet(iter([TestBatch(x, y, weights, truth)]), 1)
     if hasattr(x, "shape") or not isinstance(x, Iterable):
         raise ValueError(f"The targets are missing. Pass y=, or an iterable of batches. {FORMS}")
     if weights is not None or truth is not None:
@@ -63,13 +63,13 @@ def _length(batches: Iterable[object]) -> int | None:
         return None
 
 
-def _from_dict(batch: Mapping[str, ArrayLike]) -> Batch:
+def _from_dict(batch: Mapping[str, ArrayLike]) -> TestBatch:
     x = dict(batch)
     labels = x.pop("labels", None)
-    return Batch(x, labels)
+    return TestBatch(x, labels)
 
 
-def _from_item(item: object) -> Batch:
+def _from_item(item: object) -> TestBatch:
     if isinstance(item, Mapping):
         return _from_dict(item)
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
@@ -80,4 +80,4 @@ def _from_item(item: object) -> Batch:
     x = item[0]
     if isinstance(x, list) and all(hasattr(part, "detach") for part in x):
         x = tuple(x)  # a DataLoader turns a tuple of inputs into a list of tensors
-    return Batch(dict(x) if isinstance(x, Mapping) else x, *item[1:])
+    return TestBatch(dict(x) if isinstance(x, Mapping) else x, *item[1:])

@@ -12,7 +12,7 @@ from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.readout import Readout
 from bvdjax.reading.batches import as_test_set
-from bvdjax.reading.reader import Members, Reader, flattened, output_shape
+from bvdjax.reading.reader import Members, Reader, flattened, trial_output_shape
 from bvdjax.reading.scoring import Piece, Scoring
 from bvdjax.types import ArrayLike, Inputs
 
@@ -134,7 +134,7 @@ def _whole_networks(piece: Piece, loss: Loss) -> Iterator[Piece]:
     if loss.votes:
         yield piece._replace(members=np.asarray(piece.members)[:, 0])
         return
-    examples, outputs = output_shape(piece.members)
+    examples, outputs = trial_output_shape(piece.members)
     networks = len(piece.members.hidden if isinstance(piece.members, Readout) else piece.members)
     step = piece.tokens * max(1, MOST_OUTPUT_VALUES // (networks * piece.tokens * outputs))
     for start in range(0, examples, step):

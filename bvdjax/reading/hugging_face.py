@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bvdjax import checks
-from bvdjax.reading.batches import IGNORED_LABEL, Batch, TestSet
+from bvdjax.reading.batches import IGNORED_LABEL, TestBatch, TestSet
 from bvdjax.reading.torch_trials import unwrapped
 from bvdjax.types import ArrayLike
 
@@ -20,7 +20,7 @@ def aligned(model: torch.nn.Module, test_set: TestSet) -> TestSet:
     return test_set._replace(batches=(_aligned(model, batch) for batch in test_set.batches))
 
 
-def _aligned(model: torch.nn.Module, batch: Batch) -> Batch:
+def _aligned(model: torch.nn.Module, batch: TestBatch) -> TestBatch:
     if isinstance(batch.x, tuple):
         x = dict(zip(inspect.signature(model.forward).parameters, batch.x))
     else:
@@ -53,7 +53,7 @@ def _aligned(model: torch.nn.Module, batch: Batch) -> Batch:
         weights = _from_position(first, weights, filler=0)
     if truth is not None:
         truth = _from_position(first, truth, filler=0)
-    return Batch(x, _from_position(first, y, filler=IGNORED_LABEL), weights, truth)
+    return TestBatch(x, _from_position(first, y, filler=IGNORED_LABEL), weights, truth)
 
 
 def _masked(y: np.ndarray, attention_mask: ArrayLike) -> np.ndarray:

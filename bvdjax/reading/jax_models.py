@@ -13,7 +13,7 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.models import examples
 from bvdjax.models.model import MISFIT, Model, check_head
 from bvdjax.reading import jax_programs
-from bvdjax.reading.jax_programs import Footprint, Program, Reading
+from bvdjax.reading.jax_programs import Footprint, Reading, ReadingProgram
 from bvdjax.reading.jax_weights import Chunk, StackedWeights
 from bvdjax.reading.reader import Members, is_checked
 from bvdjax.types import Array, Inputs, PyTree, Variables
@@ -70,10 +70,10 @@ class JaxReader:
         for hidden in self._spans(self._hidden, x, footprint):
             yield Readout(hidden, *self._last_layer)
 
-    def _program(self, reading: Reading, depth: int = 1) -> Program:
+    def _program(self, reading: Reading, depth: int = 1) -> ReadingProgram:
         return jax_programs.program(reading, self._model, self._weights.structure, depth)
 
-    def _footprint(self, program: Program, x: Inputs) -> Footprint:
+    def _footprint(self, program: ReadingProgram, x: Inputs) -> Footprint:
         with _blaming_the_shapes(x):
             return program.footprint(self._weights.one_trial, x)
 

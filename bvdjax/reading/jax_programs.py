@@ -53,7 +53,7 @@ class Footprint(NamedTuple):
     largest: int  # bytes per row, of the largest array on the way
 
 
-class Program:
+class ReadingProgram:
     """A `Reading` of one model, for a chunk of trials at a time. Get one from `program`."""
 
     def __init__(self, reading: Reading, model: Model, structure: PyTreeDef, depth: int) -> None:
@@ -86,9 +86,9 @@ class Program:
 
 
 @functools.lru_cache(maxsize=64)
-def program(reading: Reading, model: Model, structure: PyTreeDef, depth: int) -> Program:
-    """The same `Program` for the same arguments, so that a second call compiles nothing."""
-    return Program(reading, model, structure, depth)
+def program(reading: Reading, model: Model, structure: PyTreeDef, depth: int) -> ReadingProgram:
+    """The same `ReadingProgram` for the same arguments, so that a second call compiles nothing."""
+    return ReadingProgram(reading, model, structure, depth)
 
 
 def _sizes(jaxpr: Jaxpr) -> Iterator[int]:

@@ -34,7 +34,7 @@ class Reader(Protocol):
         """The members whose mean is those outputs. `depth` counts linear layers from the end."""
 
 
-def output_shape(members: Members) -> tuple[int, ...]:
+def trial_output_shape(members: Members) -> tuple[int, ...]:
     """The shape of one trial's outputs, `(rows, *tokens, outputs)`."""
     if isinstance(members, Readout):
         return (*members.hidden.shape[1:-1], members.kernel.shape[-1])

@@ -75,7 +75,7 @@ def members_of(model: Estimator, x: Table, count: int) -> np.ndarray:
     )
 
 
-def last_layer(network: Estimator, x: Table) -> Readout:
+def perceptron_readout(network: Estimator, x: Table) -> Readout:
     """A multi-layer perceptron's last layer, with no axis of trials."""
     hidden = _validated(network, x, dtype=float)
     for kernel, bias in zip(network.coefs_[:-1], network.intercepts_[:-1]):

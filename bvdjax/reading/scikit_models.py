@@ -23,12 +23,12 @@ from bvdjax.reading.scikit_outputs import (
     Estimator,
     Table,
     as_table,
+    copy_rows,
     expected_targets,
     features,
     on_all_classes,
     predictor,
     probabilities,
-    take,
 )
 from bvdjax.types import ArrayLike
 
@@ -101,7 +101,9 @@ class ScikitReader:
         return self._widened(model, members)
 
     def _last_layer_of(self, model: Estimator, x: Table) -> Readout:
-        hidden, kernel, bias = scikit_members.last_layer(predictor(model), features(model, x))
+        hidden, kernel, bias = scikit_members.perceptron_readout(
+            predictor(model), features(model, x)
+        )
         return Readout(hidden, self._widened(model, kernel), self._widened(model, bias))
 
     def _widened(self, model: Estimator, values: np.ndarray) -> np.ndarray:
@@ -159,7 +161,7 @@ class ScikitReader:
             _thread_pools().limit(limits=inner_threads, user_api="blas"),
             ThreadPoolExecutor(threads, initializer=start_thread) as pool,
         ):
-            return list(pool.map(lambda model: function(model, take(x, rows)), self._models))
+            return list(pool.map(lambda model: function(model, copy_rows(x, rows)), self._models))
 
 
 _thread_pools = functools.cache(ThreadpoolController)
@@ -190,7 +192,7 @@ def _logits(model: Estimator, x: Table, classes: Classes) -> np.ndarray:
 def _scores(model: Estimator, x: Table) -> Iterator[np.ndarray]:
     """What may be a classifier's logits."""
     if isinstance(model, scikit_members.NETWORKS):
-        hidden, kernel, bias = scikit_members.last_layer(model, x)
+        hidden, kernel, bias = scikit_members.perceptron_readout(model, x)
         yield hidden @ kernel + bias
     for method in "decision_function", "predict_joint_log_proba":
         if hasattr(model, method):

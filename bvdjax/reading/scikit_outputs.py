@@ -50,7 +50,7 @@ def _needs_flat_rows(estimator: Estimator) -> bool:
     return is_tabular and not isinstance(estimator, FunctionTransformer)
 
 
-def take(x: Table, rows: np.ndarray) -> Table:
+def copy_rows(x: Table, rows: np.ndarray) -> Table:
     """A copy of these rows, which an estimator may overwrite."""
     return x[rows] if isinstance(x, np.ndarray) else _safe_indexing(x, rows)
 

@@ -10,7 +10,7 @@ from sklearn.utils import get_tags
 from bvdjax import checks
 from bvdjax.estimators.losses import LOSSES, CrossEntropy, Loss, get_loss
 from bvdjax.models import examples
-from bvdjax.reading.batches import IGNORED_LABEL, Batch, TestSet
+from bvdjax.reading.batches import IGNORED_LABEL, TestBatch, TestSet
 from bvdjax.reading.scikit_outputs import Classes, Estimator, class_numbers, predictor
 from bvdjax.types import ArrayLike
 
@@ -132,7 +132,7 @@ def numbered_test_set(test_set: TestSet, classes: Classes) -> tuple[TestSet, Cla
     if first and first[0].y is not None:
         classes = classes_in(first[0].y, first[0].weights, classes)
 
-    def renumber(batch: Batch) -> Batch:
+    def renumber(batch: TestBatch) -> TestBatch:
         if batch.y is None:
             return batch
         return batch._replace(y=numbered(batch.y, batch.weights, classes))
@@ -141,7 +141,7 @@ def numbered_test_set(test_set: TestSet, classes: Classes) -> tuple[TestSet, Cla
     return TestSet(batches, test_set.length), classes
 
 
-def targets(
+def estimator_targets(
     y: ArrayLike, weights: ArrayLike, loss: Loss, rows: int, classes: Classes | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Checked targets `[row, 1, output or label]`, and their weights `[row, 1]`."""

@@ -14,8 +14,8 @@ from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import CrossEntropy, Loss
 from bvdjax.estimators.terms import TERMS
 from bvdjax.models import examples
-from bvdjax.reading.batches import FORMS, IGNORED_LABEL, Batch, TestSet, count_rows
-from bvdjax.reading.reader import Members, Reader, flattened, output_shape
+from bvdjax.reading.batches import FORMS, IGNORED_LABEL, TestBatch, TestSet, count_rows
+from bvdjax.reading.reader import Members, Reader, flattened, trial_output_shape
 from bvdjax.types import ArrayLike
 
 MOST_TARGET_VALUES = 2**24  # in a piece, where labels become one-hot rows
@@ -79,7 +79,7 @@ class Scoring:
         terms = {name: getattr(result, name)[is_listed] for name in (*TERMS, *more_terms)}
         return dataclasses.replace(result, **terms)
 
-    def _pieces_of(self, batch: Batch) -> Iterator[Piece]:
+    def _pieces_of(self, batch: TestBatch) -> Iterator[Piece]:
         if batch.y is None:
             raise ValueError(f'x has the keys {list(batch.x)}, and no "labels". Pass y=. {FORMS}')
         targets, first = None, 0
@@ -102,11 +102,11 @@ class Scoring:
         self._is_listed.append(targets.is_listed.ravel())
         self._has_weight |= bool(targets.weights.any())
 
-    def _read(self, batch: Batch) -> Iterator[tuple[Members, tuple[int, ...]]]:
+    def _read(self, batch: TestBatch) -> Iterator[tuple[Members, tuple[int, ...]]]:
         """The members on some rows at a time, and the shape of a trial's outputs there."""
         if not self._loss.votes:
             for members in self._reader.members(batch.x, self._depth):
-                yield members, output_shape(members)
+                yield members, trial_output_shape(members)
             return
         for outputs in self._reader.outputs(batch.x):
             checks.finite("The model's output", outputs)
@@ -115,7 +115,7 @@ class Scoring:
             # Each trial is one member, whose only output is its vote.
             yield outputs.argmax(-1)[:, None, ..., None], outputs.shape[1:]
 
-    def _check_scores(self, outputs: np.ndarray, batch: Batch) -> None:
+    def _check_scores(self, outputs: np.ndarray, batch: TestBatch) -> None:
         if outputs.shape[-1] == 1:
             raise ValueError(
                 f"{self._loss.name} needs an output for each class, but the model has one, which "
@@ -131,7 +131,7 @@ class Scoring:
 class _Targets:
     """A batch's checked targets `[row, token, output or label]` and weights `[row, token]`."""
 
-    def __init__(self, batch: Batch, loss: Loss, tokens: tuple[int, ...], outputs: int) -> None:
+    def __init__(self, batch: TestBatch, loss: Loss, tokens: tuple[int, ...], outputs: int) -> None:
         self._votes, self._outputs = loss.votes, outputs
         self._shape = (count_rows(batch.x), *tokens)
         y = checks.as_numpy("y", batch.y)

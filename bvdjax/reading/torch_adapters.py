@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from bvdjax.reading.torch_layers import Layer, Place
+from bvdjax.reading.torch_layers import LinearCall, Place
 
 
 class Adapter(NamedTuple):
@@ -28,7 +28,7 @@ class AdapterFinder:
         self._downs: list[int] = []  # the calls whose results go straight into the next one
         self._latest: torch.Tensor | None = None
 
-    def note(self, place: Place, layer: Layer, result: torch.Tensor) -> None:
+    def note(self, place: Place, layer: LinearCall, result: torch.Tensor) -> None:
         """The model has called this layer, and is given this result."""
         follows_directly = layer.inputs is self._latest
         if follows_directly and layer.inputs._version == 0:  # with no activation done in place

@@ -20,7 +20,7 @@ SIGMOIDS = (functional.sigmoid, torch.sigmoid, torch.Tensor.sigmoid)
 Function = Callable[..., torch.Tensor]
 
 
-class Layer(NamedTuple):
+class LinearCall(NamedTuple):
     """One call of a linear layer."""
 
     function: Function
@@ -51,7 +51,7 @@ class Place(NamedTuple):
     occurrence: int  # among the calls of that function with a weight of that shape
 
 
-Visit = Callable[[Place, Layer], torch.Tensor]
+Visit = Callable[[Place, LinearCall], torch.Tensor]
 
 
 class Watch(TorchFunctionMode):
@@ -118,7 +118,7 @@ class LogitsWatch(TorchFunctionMode):
         return logits.reshape(z.shape) if is_unchanged else z
 
 
-def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> Layer | None:
+def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> LinearCall | None:
     """The call as a layer, if it is one."""
     if function is functional.linear or function in CONVOLUTIONS:
         named = dict(zip(("input", "weight", "bias"), args)) | dict(kwargs)
@@ -139,4 +139,4 @@ def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> Layer | No
             return function(**{**kwargs, "input": inputs})
         return function(*args[:position], inputs, *args[position + 1 :], **kwargs)
 
-    return Layer(function, inputs, weight if weight.ndim > 1 else weight[None], bias, apply)
+    return LinearCall(function, inputs, weight if weight.ndim > 1 else weight[None], bias, apply)

@@ -14,7 +14,7 @@ import torch
 from bvdjax.estimators.losses import Loss
 from bvdjax.reading.batches import count_rows
 from bvdjax.reading.torch_adapters import Adapter, AdapterFinder
-from bvdjax.reading.torch_layers import CONVOLUTIONS, Layer, Place, Visit, Watch
+from bvdjax.reading.torch_layers import CONVOLUTIONS, LinearCall, Place, Visit, Watch
 from bvdjax.reading.torch_trials import Trial
 from bvdjax.types import Inputs
 
@@ -43,7 +43,7 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
     tags: dict[Place, torch.Tensor] = {}
     finder = AdapterFinder()
 
-    def tagged(place: Place, layer: Layer) -> torch.Tensor:
+    def tagged(place: Place, layer: LinearCall) -> torch.Tensor:
         # Only layers that lead straight to the output can be the last, so cut the graph at each.
         with torch.set_grad_enabled(depth > 1):
             result = layer.apply(layer.inputs)
@@ -78,11 +78,11 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
 
 def _run(
     trial: Trial, x: Inputs, places: Collection[Place], replace: Visit
-) -> tuple[torch.Tensor | None, dict[Place, Layer]]:
+) -> tuple[torch.Tensor | None, dict[Place, LinearCall]]:
     """The outputs when `replace` computes some layers, or None if it stops; and those layers."""
     layers, z = {}, None
 
-    def visit(place: Place, layer: Layer) -> torch.Tensor:
+    def visit(place: Place, layer: LinearCall) -> torch.Tensor:
         if place not in places:
             return layer.apply(layer.inputs)
         layers[place] = layer
@@ -95,7 +95,7 @@ def _run(
     return z, layers
 
 
-def _stop(place: Place, layer: Layer) -> torch.Tensor:
+def _stop(place: Place, layer: LinearCall) -> torch.Tensor:
     raise _StopForwardError
 
 
@@ -141,7 +141,7 @@ def measure_head(trial: Trial, row: Inputs, last: AdaptedLayer) -> Head:
     downs, ups = ([adapter[end] for adapter in last.adapters] for end in (0, 1))
     results, positions = {}, {}
 
-    def zeroed(place: Place, layer: Layer) -> torch.Tensor:
+    def zeroed(place: Place, layer: LinearCall) -> torch.Tensor:
         if layer.weight[0].numel() != layer.units_last(layer.inputs).shape[-1]:
             raise ValueError(
                 "The model ends in a convolution that is wider than 1 x 1 or has groups, so it has "
@@ -170,7 +170,7 @@ def measure_head(trial: Trial, row: Inputs, last: AdaptedLayer) -> Head:
     return Head(last.place, kernel.cpu(), bias.cpu(), scale, token_axes, pools)
 
 
-def _scaled_weights(layer: Layer, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _scaled_weights(layer: LinearCall, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The kernel `[unit, output]` and the bias that give a layer's results times `scale`."""
     dtype = torch.promote_types(layer.weight.dtype, torch.float32)
     kernel = layer.weight.detach().flatten(1).to(dtype).T
@@ -189,7 +189,7 @@ def hidden_units(trial: Trial, x: Inputs, head: Head, loss: Loss, check: bool) -
         shape = (rows, *[-1] * head.token_axes, len(head.kernel))
         return layer.units_last(layer.inputs).reshape(shape).to(head.kernel.dtype)
 
-    def computed(place: Place, layer: Layer) -> torch.Tensor:
+    def computed(place: Place, layer: LinearCall) -> torch.Tensor:
         result = layer.apply(layer.inputs)
         if not head.pools:
             return result
@@ -214,7 +214,9 @@ def hidden_units(trial: Trial, x: Inputs, head: Head, loss: Loss, check: bool) -
     return hidden
 
 
-def _check(z: torch.Tensor, hidden: torch.Tensor, head: Head, loss: Loss, layer: Layer) -> None:
+def _check(
+    z: torch.Tensor, hidden: torch.Tensor, head: Head, loss: Loss, layer: LinearCall
+) -> None:
     """Refuse a head that is further from the outputs than rounding explains."""
     if not z.isfinite().all():
         raise ValueError("The model's output is not finite. Check x and the weights for NaN.")
@@ -244,7 +246,7 @@ def earlier_units(trial: Trial, x: Inputs, earlier: AdaptedLayer, head: Place) -
     rows = count_rows(x)
     gates: list[torch.Tensor] = []
 
-    def gated(place: Place, layer: Layer) -> torch.Tensor:
+    def gated(place: Place, layer: LinearCall) -> torch.Tensor:
         units = layer.units_last(layer.inputs).detach()
         if units.shape[:-1].numel() % rows:
             raise ValueError("That layer does not have the rows first. Pass another depth=.")

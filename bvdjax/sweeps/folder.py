@@ -12,7 +12,7 @@ import filelock
 
 from bvdjax.files import writing
 from bvdjax.sweeps import tables
-from bvdjax.sweeps.formats import Head, Json, has_head, read_head, write_head
+from bvdjax.sweeps.formats import Json, Manifest, has_manifest, read_manifest, write_manifest
 from bvdjax.sweeps.points import Cell, Point, cell, is_at, is_plain
 from bvdjax.sweeps.tables import Row
 
@@ -31,8 +31,8 @@ class RunFolder:
     def __init__(self, directory: str | Path) -> None:
         self.directory = Path(directory).expanduser()
 
-    def head(self) -> Head | None:
-        return read_head(self.directory) if has_head(self.directory) else None
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.directory) if has_manifest(self.directory) else None
 
     def table(self, name: str) -> Path:
         return self.directory / f"{Path(name).name}.csv"
@@ -54,34 +54,34 @@ class RunFolder:
             yield
 
     @contextmanager
-    def opening(self, new: Head, device: str) -> Iterator[Head]:
-        """The stored head, or else `new`, to check and extend. It is written back afterwards."""
-        # Looked for before the head, which another job that starts now writes ahead of them.
+    def opening(self, new: Manifest, device: str) -> Iterator[Manifest]:
+        """The stored manifest, or else `new`, to check and extend. It is written back afterwards."""
+        # Look for these files first: a job that starts now writes the manifest before them.
         strays = [
             self.table("results"),
             self.table("history"),
             *self.directory.glob("weights/*.npz"),
         ]
-        if (stray := next(filter(Path.exists, strays), None)) and not has_head(self.directory):
+        if (stray := next(filter(Path.exists, strays), None)) and not has_manifest(self.directory):
             raise ValueError(
                 f"{self.directory} has a {stray.relative_to(self.directory)} of its own, but no "
                 "run.json. Choose another folder with out=."
             )
         with self.locked():
-            head = self.head() or new
-            if head.kind != new.kind:
-                self.refuse([f"kind is {head.kind!r} there and {new.kind!r} here"])
-            yield head
-            if (now := environment(device)) not in head.environments:
-                if any(old.get("jax") != now["jax"] for old in head.environments):
+            manifest = self.manifest() or new
+            if manifest.kind != new.kind:
+                self.refuse([f"kind is {manifest.kind!r} there and {new.kind!r} here"])
+            yield manifest
+            if (now := environment(device)) not in manifest.environments:
+                if any(old.get("jax") != now["jax"] for old in manifest.environments):
                     warnings.warn(
                         f"{self.directory} was begun under another JAX, whose random draws may "
                         "differ in their last digits. run.json lists both versions.",
                         stacklevel=3,
                     )
-                head.environments.append(now)
+                manifest.environments.append(now)
             with writing(self.directory):
-                write_head(self.directory, head)
+                write_manifest(self.directory, manifest)
 
     def refuse(self, reasons: Sequence[str]) -> None:
         """Raise, if there is any reason why this call is not the stored run."""
@@ -91,31 +91,31 @@ class RunFolder:
                 "choose another folder with out=."
             )
 
-    def add_axis(self, head: Head, axis: str, value: object) -> None:
+    def add_axis(self, manifest: Manifest, axis: str, value: object) -> None:
         """Give the stored points and rows their value on a new axis. Call it while `opening`."""
-        head.axes.append(axis)
-        for point in head.points:
+        manifest.axes.append(axis)
+        for point in manifest.points:
             point["cells"][axis] = cell(value)
             if is_plain(value):
                 point["values"][axis] = value
-        if axis in head.recipe:
-            head.recipe[axis] = None
-        for name in head.tables:
+        if axis in manifest.recipe:
+            manifest.recipe[axis] = None
+        for name in manifest.tables:
             if rows := tables.read_rows(self.table(name)):
                 with writing(self.directory):
                     tables.write_rows(
-                        self.table(name), ({**r, axis: cell(value)} for r in rows), head.axes
+                        self.table(name), ({**r, axis: cell(value)} for r in rows), manifest.axes
                     )
 
     def finished(self, table: str, points: Sequence[Point]) -> list[Point]:
         """Those of the points that have rows in the table."""
-        head, rows = read_head(self.directory), tables.read_rows(self.table(table))
-        if rows and (missing := set(head.axes) - set(rows[0])):
+        manifest, rows = read_manifest(self.directory), tables.read_rows(self.table(table))
+        if rows and (missing := set(manifest.axes) - set(rows[0])):
             raise ValueError(
                 f"{self.table(table)} is damaged: it lacks the column {missing.pop()}. Restore it, "
                 "or delete it to redo it."
             )
-        return [point for point in points if any(is_at(r, _cells(head, point)) for r in rows)]
+        return [point for point in points if any(is_at(r, _cells(manifest, point)) for r in rows)]
 
     def put(
         self, table: str, point: Point, rows: Sequence[Row], measured: Collection[str] | None = None
@@ -126,20 +126,20 @@ class RunFolder:
             measured: Which columns came from `measure`. They replace all that did before.
         """
         with self.locked(), writing(self.directory):
-            head, path = read_head(self.directory), self.table(table)
-            cells, stored = _cells(head, point), tables.read_rows(path)
+            manifest, path = read_manifest(self.directory), self.table(table)
+            cells, stored = _cells(manifest, point), tables.read_rows(path)
             before: Sequence[Row] = [row for row in stored if is_at(row, cells)]
             if len(before) != len(rows):
                 before = [{}] * len(rows)
-            outdated = {} if measured is None else dict.fromkeys(head.measured, "")
+            outdated = {} if measured is None else dict.fromkeys(manifest.measured, "")
             merged: list[Row] = [row for row in stored if not is_at(row, cells)]
             merged += [{**old, **outdated, **new, **cells} for old, new in zip(before, rows)]
             empty = {c for c in outdated if all(row.get(c, "") == "" for row in merged)}
-            head.measured = list(dict.fromkeys([*head.measured, *(measured or ())]))
-            head.tables = list(dict.fromkeys([*head.tables, table]))
-            write_head(self.directory, head)
+            manifest.measured = list(dict.fromkeys([*manifest.measured, *(measured or ())]))
+            manifest.tables = list(dict.fromkeys([*manifest.tables, table]))
+            write_manifest(self.directory, manifest)
             kept = ({c: value for c, value in row.items() if c not in empty} for row in merged)
-            tables.write_rows(path, kept, head.axes)
+            tables.write_rows(path, kept, manifest.axes)
 
 
 def differences(old: Json, new: Json, defaults: Json | None = None) -> list[str]:
@@ -154,9 +154,9 @@ def differences(old: Json, new: Json, defaults: Json | None = None) -> list[str]
     ]
 
 
-def _cells(head: Head, point: Point) -> dict[str, Cell]:
-    """The point's cells as the head has them, since another job may have added an axis."""
-    return next((p["cells"] for p in head.points if p["name"] == point.name), point.cells)
+def _cells(manifest: Manifest, point: Point) -> dict[str, Cell]:
+    """The point's cells as the manifest has them, since another job may have added an axis."""
+    return next((p["cells"] for p in manifest.points if p["name"] == point.name), point.cells)
 
 
 def _require_flock(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""`run.json`, the head of a run, and the migration of older formats to the present one."""
+"""`run.json`, the manifest of a run, and the migration of older formats to the present one."""
 
 import dataclasses
 import hashlib
@@ -15,8 +15,8 @@ Json: TypeAlias = dict[str, Any]
 
 
 @dataclasses.dataclass
-class Head:
-    """What `run.json` holds. A field that a stored head lacks takes its default.
+class Manifest:
+    """What `run.json` holds. A field that a stored manifest lacks takes its default.
 
     Attributes:
         kind, name, recipe, data, environments, axes: As in `Run`.
@@ -58,25 +58,25 @@ class Head:
 
 
 def data_key(recipe: Json) -> str:
-    """Names the data that a recipe's settings give, in `Head.digests`."""
+    """Names the data that a recipe's settings give, in `Manifest.digests`."""
     lists = (",".join(recipe.get(name) or ()) for name in ("drop", "categorical", "numeric"))
     return "|".join([recipe["dataset"], recipe["target"], recipe["loss"], *lists])
 
 
-def has_head(directory: Path) -> bool:
+def has_manifest(directory: Path) -> bool:
     return (directory / "run.json").is_file()
 
 
-def read_head(directory: Path) -> Head:
-    """A run's head in the present format. The file stays as it is."""
+def read_manifest(directory: Path) -> Manifest:
+    """A run's manifest in the present format. The file stays as it is."""
     path = directory / "run.json"
-    if not has_head(directory):
+    if not has_manifest(directory):
         raise ValueError(f"{directory} holds no run.json. Pass the folder that a run wrote.")
     try:
         fields = json.loads(path.read_text("utf-8-sig"))
         version = fields.pop("format")
         if version <= FORMAT:
-            return _from_format_1(Head(**fields)) if version == 1 else Head(**fields)
+            return _from_format_1(Manifest(**fields)) if version == 1 else Manifest(**fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Restore it, or start afresh.") from error
     raise ValueError(
@@ -84,9 +84,9 @@ def read_head(directory: Path) -> Head:
     )
 
 
-def write_head(directory: Path, head: Head) -> None:
+def write_manifest(directory: Path, manifest: Manifest) -> None:
     with atomic(directory / "run.json") as file:
-        file.write(json.dumps({"format": FORMAT, **vars(head)}, indent=1).encode() + b"\n")
+        file.write(json.dumps({"format": FORMAT, **vars(manifest)}, indent=1).encode() + b"\n")
 
 
 # Format 1 kept hashes of the user's code among the settings.
@@ -109,20 +109,20 @@ _FORMAT_1_DEFAULTS: Json = {
 _FORMAT_1_WIDTHS = {2, 4, 8, 16, 32, 64, 128, 256}
 
 
-def _from_format_1(head: Head) -> Head:
-    if head.kind != "double_descent":
-        return dataclasses.replace(head, axes=["series", "size"])
-    recipe, digest = head.recipe, head.data["digest"]
+def _from_format_1(manifest: Manifest) -> Manifest:
+    if manifest.kind != "double_descent":
+        return dataclasses.replace(manifest, axes=["series", "size"])
+    recipe, digest = manifest.recipe, manifest.data["digest"]
     pinned: Json = {name: recipe[name] for name in ("learning_rate", "precision") if name in recipe}
     pinned |= {name: old for name, old in _FORMAT_1_DEFAULTS.items() if recipe.get(name) == old}
-    if Path(recipe["dataset"]).suffix or head.data["source"] == "arrays":
+    if Path(recipe["dataset"]).suffix or manifest.data["source"] == "arrays":
         pinned["corruption"] = recipe["corruption"]  # which a preset brought to any data
     if set(recipe["widths"]) >= _FORMAT_1_WIDTHS:
         pinned["widths"] = sorted(_FORMAT_1_WIDTHS)
     code = [name for name in FORMAT_1_CODE if name in recipe]
     tag = json.dumps([recipe | {"widths": None}, digest], sort_keys=True)
     return dataclasses.replace(
-        head,
+        manifest,
         axes=["width"],
         points=[
             {"name": str(width), "cells": {"width": width}, "values": {"width": width}}

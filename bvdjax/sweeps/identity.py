@@ -12,7 +12,7 @@ import numpy as np
 from bvdjax import checks, devices
 from bvdjax.sweeps.builders import REQUIRED
 from bvdjax.sweeps.folder import RunFolder, differences
-from bvdjax.sweeps.formats import FORMAT_1_ONLY, Head, Json, data_key
+from bvdjax.sweeps.formats import FORMAT_1_ONLY, Json, Manifest, data_key
 from bvdjax.sweeps.own_code import recognise_code
 from bvdjax.sweeps.points import Axes, Cell, cell, comparable, is_at, is_plain, point_at
 from bvdjax.sweeps.recipe import DATA_SETTINGS, Recipe, preset
@@ -60,23 +60,26 @@ def open_run(
     Args:
         plans: Each point's cells and plan.
     """
-    new = _head(name, study, axes, [plan for _, plan in plans])
-    with folder.opening(new, devices.describe()) as head:
-        head.recipe = {k: v for k, v in head.recipe.items() if k not in FORMAT_1_ONLY}
-        folder.refuse(_differences(head, new))
+    new = _manifest(name, study, axes, [plan for _, plan in plans])
+    with folder.opening(new, devices.describe()) as manifest:
+        manifest.recipe = {k: v for k, v in manifest.recipe.items() if k not in FORMAT_1_ONLY}
+        folder.refuse(_differences(manifest, new))
         # An axis that only one side sweeps has a single value on the other.
-        now, then = [_settled(plan) for _, plan in plans], [p.get("settled") for p in head.points]
-        here = {a: _fixed_value(study, new, now, a) for a in head.axes if a not in axes}
-        there = {a: _fixed_value(study, head, then, a) for a in axes if a not in head.axes}
+        now, then = (
+            [_settled(plan) for _, plan in plans],
+            [p.get("settled") for p in manifest.points],
+        )
+        here = {a: _fixed_value(study, new, now, a) for a in manifest.axes if a not in axes}
+        there = {a: _fixed_value(study, manifest, then, a) for a in axes if a not in manifest.axes}
         entries = [
-            _entry(folder, head, there, cells | _cells(here), plan.values | here, settled)
+            _entry(folder, manifest, there, cells | _cells(here), plan.values | here, settled)
             for (cells, plan), settled in zip(plans, now)
         ]
         by_name = {entry["name"]: plan for entry, (_, plan) in zip(entries, plans)}
-        recognise_code(folder, head, study, axes, by_name, same_code)
+        recognise_code(folder, manifest, study, axes, by_name, same_code)
         for axis, value in there.items():  # only now, when nothing can be refused any more
-            folder.add_axis(head, axis, value)
-        _extend(head, new, entries)
+            folder.add_axis(manifest, axis, value)
+        _extend(manifest, new, entries)
     return list(by_name)
 
 
@@ -92,20 +95,20 @@ def _settled(plan: Plan) -> Json:
 
 def _entry(
     folder: RunFolder,
-    head: Head,
+    manifest: Manifest,
     new_axes: Json,
     cells: dict[str, Cell],
     values: Json,
     settled: Json,
 ) -> Json:
-    """A point as the head lists it. One that is there already must be the same, and keeps its name.
+    """A point's entry in the manifest. A stored point must be unchanged, and keeps its name.
 
     Args:
         new_axes: The stored points' value on each axis that the run is about to gain.
     """
     plain = {axis: value for axis, value in values.items() if is_plain(value)}
     point = point_at(cells)
-    stored = next((p for p in head.points if is_at(p["cells"] | _cells(new_axes), cells)), None)
+    stored = next((p for p in manifest.points if is_at(p["cells"] | _cells(new_axes), cells)), None)
     if stored is None:
         return {"name": point.name, "cells": cells, "values": plain, "settled": settled}
     then, now = (
@@ -117,20 +120,20 @@ def _entry(
     return stored
 
 
-def _extend(head: Head, new: Head, entries: Sequence[Json]) -> None:
-    stored = {point["name"] for point in head.points}
-    head.points += [entry for entry in entries if entry["name"] not in stored]
-    head.digests |= new.digests
-    head.code = sorted({*head.code, *new.code})
-    for setting in set(head.automatic) & set(new.automatic):
-        if head.recipe.get(setting) != new.recipe.get(setting):
-            head.recipe[setting] = None  # it now varies from point to point
-    if "width" in head.axes:
-        head.recipe["widths"] = sorted({point["cells"]["width"] for point in head.points})
+def _extend(manifest: Manifest, new: Manifest, entries: Sequence[Json]) -> None:
+    stored = {point["name"] for point in manifest.points}
+    manifest.points += [entry for entry in entries if entry["name"] not in stored]
+    manifest.digests |= new.digests
+    manifest.code = sorted({*manifest.code, *new.code})
+    for setting in set(manifest.automatic) & set(new.automatic):
+        if manifest.recipe.get(setting) != new.recipe.get(setting):
+            manifest.recipe[setting] = None  # it now varies from point to point
+    if "width" in manifest.axes:
+        manifest.recipe["widths"] = sorted({point["cells"]["width"] for point in manifest.points})
 
 
-def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
-    """The head of a new run of this study."""
+def _manifest(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Manifest:
+    """The manifest of a new run of this study."""
     asked, settled = _as_json(study.recipe), [_as_json(plan.recipe) for plan in plans]
     recipe, automatic = {}, []
     for setting, value in asked.items():
@@ -151,7 +154,7 @@ def _head(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Head:
         about_data["path"] = plans[0].recipe.dataset
     arguments = {k: v for k, v in study.arguments.items() if k not in CODE_AXES} | study.options
     by_hardware = "precision" in automatic and recipe["precision"]
-    return Head(
+    return Manifest(
         kind="double_descent",
         name=name or data.name,
         recipe=recipe,
@@ -190,13 +193,15 @@ def _summed_up(value: object) -> object:
     return sha.hexdigest()[:16]
 
 
-def _differences(old: Head, new: Head) -> list[str]:
+def _differences(old: Manifest, new: Manifest) -> list[str]:
     free = {"widths", *old.axes, *new.axes} | (set(old.automatic) & set(new.automatic))
-    code = [set(head.code) - free for head in (old, new)]
+    code = [set(manifest.code) - free for manifest in (old, new)]
     if code[0] != code[1]:
         there, here = (", ".join(sorted(names)) or "none" for names in code)
         return [f"your own code is {there} there and {here} here"]
-    before, after = ({k: v for k, v in head.recipe.items() if k not in free} for head in (old, new))
+    before, after = (
+        {k: v for k, v in manifest.recipe.items() if k not in free} for manifest in (old, new)
+    )
     reasons = differences(before, after, _as_json(Recipe()))
     reasons += differences(old.arguments, new.arguments)
     if {"loss", *DATA_SETTINGS} & {*old.axes, *new.axes}:
@@ -208,23 +213,25 @@ def _differences(old: Head, new: Head) -> list[str]:
     return reasons
 
 
-def _fixed_value(study: Study, head: Head, settled: Sequence[Json | None], axis: str) -> object:
-    """The value that the points of `head`, which does not sweep this axis, have on it.
+def _fixed_value(
+    study: Study, manifest: Manifest, settled: Sequence[Json | None], axis: str
+) -> object:
+    """The value that the points of `manifest`, which does not sweep this axis, have on it.
 
     Args:
         settled: What was settled for each of them, which format 1 did not record.
     """
     value: object = REQUIRED
     if axis in CODE_AXES:
-        value = REQUIRED if axis in head.code else None
+        value = REQUIRED if axis in manifest.code else None
     elif study.builder and study.is_keyword(axis):
         value = study.builder.keywords().get(axis, REQUIRED)
     elif any(one and one.get(axis) == FOUND_RATE for one in settled):
         value = None
     elif axis == "dataset":
-        value = head.data.get("path", head.recipe[axis])
+        value = manifest.data.get("path", manifest.recipe[axis])
     elif axis in _as_json(Recipe()):
-        value = head.recipe.get(axis, getattr(Recipe(), axis))
+        value = manifest.recipe.get(axis, getattr(Recipe(), axis))
     if value is REQUIRED or cell(value) is None:
         raise ValueError(
             f"Only one of this call and the run in its folder sweeps {axis}, and the other's value "

@@ -13,7 +13,7 @@ from bvdjax.sweeps.builders import Builder
 from bvdjax.sweeps.folder import RunFolder
 from bvdjax.sweeps.formats import Json
 from bvdjax.sweeps.points import Axes, Point, cell, is_at, stored_values
-from bvdjax.sweeps.store import Source
+from bvdjax.sweeps.store import WeightsLocation
 from bvdjax.sweeps.study import CODE_AXES
 from bvdjax.trials.trials import Trials, load_trials
 from bvdjax.types import ArrayLike, Inputs, UserModel
@@ -21,14 +21,14 @@ from bvdjax.types import ArrayLike, Inputs, UserModel
 
 @dataclasses.dataclass(frozen=True)
 class KeptWeights:
-    source: Source
+    location: WeightsLocation
     results: pd.DataFrame
     recipe: Json
 
     def matching(self, values: Mapping[str, object]) -> list[Json]:
         """The finished points with these values, in the order of the results."""
         rows = self.results.to_dict("records")
-        finished = [p for row in rows for p in self.source.points if is_at(row, p["cells"])]
+        finished = [p for row in rows for p in self.location.points if is_at(row, p["cells"])]
         if not finished:
             raise ValueError("The run has no finished point yet. Run its command again.")
         for axis, value in values.items():
@@ -50,38 +50,38 @@ class KeptWeights:
         """A point's trials.
 
         Args:
-            entry: The point, as the run's head has it.
-            given: Values that the caller has for it, which may be code that the head only names.
+            entry: The point, as the run's manifest has it.
+            given: The caller's values for it, which may be code that the manifest only names.
         """
         point = Point(entry["name"], entry["cells"])
-        path = RunFolder(self.source.directory).weights(point)
+        path = RunFolder(self.location.directory).weights(point)
         if not path.exists():
             raise ValueError(
                 f"The run has no weights for {point}: it was told not to keep them, or bvdjax 0.2 "
                 "or earlier trained it. Delete its row from results.csv, and run the sweep again."
             )
         trials = load_trials(path, self._model(entry, given))
-        swept_losses = self.source.axes.get("loss", {})
-        loss = swept_losses.get(point.cells.get("loss", ""), self.source.loss)
+        swept_losses = self.location.axes.get("loss", {})
+        loss = swept_losses.get(point.cells.get("loss", ""), self.location.loss)
         if trials.settings.loss is None and isinstance(loss, Loss):  # a file holds no `Bregman`
             trials = trials.with_loss(loss)
         return dataclasses.replace(trials, point=point.cells)
 
     def _model(self, entry: Json, given: Mapping[str, object]) -> UserModel:
-        if self.source.model is None or Builder(self.source.model).is_fixed:
-            return self.source.model
+        if self.location.model is None or Builder(self.location.model).is_fixed:
+            return self.location.model
         # A setting that is in effect is in the recipe, so the other axes are the model's.
         cells = {a: c for a, c in entry["cells"].items() if a not in {*self.recipe, *CODE_AXES}}
         code: Axes = {
             axis: {cells[axis]: v} for axis, v in given.items() if axis in cells and callable(v)
         }
-        values = stored_values(entry | {"cells": cells}, code | self.source.axes)
+        values = stored_values(entry | {"cells": cells}, code | self.location.axes)
         if values is None:
             raise ValueError(
                 "The run only has the names of some values that your model was given. Pass "
                 "run.trials the model itself, built as at that point, as model=."
             )
-        return Builder(self.source.model).build(values)
+        return Builder(self.location.model).build(values)
 
     def evaluate(
         self, x: Inputs, y: ArrayLike, at: Mapping[str, object], options: Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from bvdjax.files import atomic, writing
 from bvdjax.sweeps.folder import RunFolder
-from bvdjax.sweeps.formats import Head
+from bvdjax.sweeps.formats import Manifest
 from bvdjax.sweeps.points import Axes, stored_values
 from bvdjax.sweeps.study import Plan, Study
 from bvdjax.trials import behaviour
@@ -13,26 +13,26 @@ from bvdjax.trials import behaviour
 
 def recognise_code(
     folder: RunFolder,
-    head: Head,
+    manifest: Manifest,
     study: Study,
     axes: Axes,
     plans: Mapping[str, Plan],
     same_code: bool,
 ) -> None:
     """Refuse code that no longer behaves as it did, and store how it behaves at new points."""
-    if head.unconfirmed and not same_code:
+    if manifest.unconfirmed and not same_code:
         raise ValueError(
             f"{folder.directory} was begun by bvdjax 0.2 or earlier, whose record of your "
-            f"{' and '.join(head.unconfirmed)} can no longer be checked. If nothing in that code "
-            "has changed, pass same_code=True once. Otherwise choose another folder with out=."
+            f"{' and '.join(manifest.unconfirmed)} can no longer be checked. If nothing in that "
+            "code has changed, pass same_code=True once. Otherwise choose another folder with out=."
         )
     if not any(plan.code for plan in plans.values()):
         return
     path = folder.directory / "behaviour.json"
-    stored = json.loads(path.read_text("utf-8")) if head.points and path.exists() else {}
+    stored = json.loads(path.read_text("utf-8")) if manifest.points and path.exists() else {}
     plans = dict(plans)
     if not set(plans) & set(stored):  # only new points, so ask an old one too
-        for point in head.points:
+        for point in manifest.points:
             if (values := stored_values(point, axes)) is not None:
                 plans[point["name"]] = study.plan(values)
                 break
@@ -48,7 +48,7 @@ def recognise_code(
                     f"its {changed[0]}. Choose another folder with out=; or, if only a library has "
                     "changed, pass same_code=True once."
                 )
-    head.unconfirmed = []
+    manifest.unconfirmed = []
     with writing(folder.directory), atomic(path) as file:
         file.write(json.dumps(stored).encode())
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bvdjax.sweeps import summary
 from bvdjax.sweeps.folder import RunFolder
-from bvdjax.sweeps.formats import Json, read_head
+from bvdjax.sweeps.formats import Json, read_manifest
 from bvdjax.sweeps.points import Axes, is_same_cell
 from bvdjax.sweeps.tables import read_frame
 from bvdjax.types import ArrayLike, Inputs, UserModel
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class WeightsLocation:
     """Where a run's weights lie, and what its `sweep` was given that a file cannot hold."""
 
     directory: Path
@@ -62,7 +62,7 @@ class Run:
     environments: list[dict[str, str]]
     tables: dict[str, pd.DataFrame]
     axes: list[str] = dataclasses.field(default_factory=lambda: ["width"])
-    _source: Source | None = None
+    _location: WeightsLocation | None = None
 
     def to_pandas(self, table: str = "results") -> pd.DataFrame:
         """`"results"` has a row per point; `"history"` a row per point and recorded epoch."""
@@ -112,10 +112,12 @@ class Run:
     def _kept(self, model: UserModel) -> "KeptWeights":
         from bvdjax.sweeps.kept import KeptWeights
 
-        if self._source is None or self.kind != "double_descent":
+        if self._location is None or self.kind != "double_descent":
             raise ValueError(f"{self.name} has no trained networks. Use a run that sweep made.")
-        source = self._source if model is None else dataclasses.replace(self._source, model=model)
-        return KeptWeights(source, self.tables.get("results", pd.DataFrame()), self.recipe)
+        location = self._location
+        if model is not None:
+            location = dataclasses.replace(location, model=model)
+        return KeptWeights(location, self.tables.get("results", pd.DataFrame()), self.recipe)
 
     def __repr__(self) -> str:
         return summary.as_text(self)
@@ -140,14 +142,14 @@ def load_run(directory: str | Path) -> Run:
         [4]
     """
     folder = RunFolder(directory)
-    head = read_head(folder.directory)
-    tables = {n: read_frame(folder.table(n)) for n in head.tables if folder.table(n).exists()}
+    manifest = read_manifest(folder.directory)
+    tables = {n: read_frame(folder.table(n)) for n in manifest.tables if folder.table(n).exists()}
     tables = {name: table for name, table in tables.items() if len(table)}
-    source = Source(folder.directory.resolve(), head.points)
-    recipe, results = dict(head.recipe), tables.get("results", {})
-    if recipe.get("learning_rate") and "learning_rate" in results:  # the head may hold a guess
+    location = WeightsLocation(folder.directory.resolve(), manifest.points)
+    recipe, results = dict(manifest.recipe), tables.get("results", {})
+    if recipe.get("learning_rate") and "learning_rate" in results:  # the manifest may hold a guess
         rates = set(results["learning_rate"].fillna(recipe["learning_rate"]))
         if not all(is_same_cell(rate, recipe["learning_rate"]) for rate in rates):
             recipe["learning_rate"] = rates.pop() if len(rates) == 1 else None
-    described = head.kind, head.name, recipe, head.data, head.environments
-    return Run(folder.directory, *described, tables, head.axes, source)
+    described = manifest.kind, manifest.name, recipe, manifest.data, manifest.environments
+    return Run(folder.directory, *described, tables, manifest.axes, location)

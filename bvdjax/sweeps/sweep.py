@@ -18,13 +18,13 @@ from bvdjax.sweeps import identity
 from bvdjax.sweeps.builders import Builder
 from bvdjax.sweeps.columns import Measure
 from bvdjax.sweeps.folder import RunFolder
-from bvdjax.sweeps.formats import Head, read_head
+from bvdjax.sweeps.formats import Manifest, read_manifest
 from bvdjax.sweeps.opening import opening_lines
 from bvdjax.sweeps.points import Axes, Point, combinations, stored_values
 from bvdjax.sweeps.recipe import SETTINGS, Recipe
 from bvdjax.sweeps.runner import work_through
 from bvdjax.sweeps.stages import Stages
-from bvdjax.sweeps.store import Run, Source, load_run
+from bvdjax.sweeps.store import Run, WeightsLocation, load_run
 from bvdjax.sweeps.study import CODE_AXES, Plan, Study, as_dataset, base_recipe
 from bvdjax.training import hosts
 from bvdjax.training.signals import sigterm_as_interrupt
@@ -108,7 +108,7 @@ def sweep(
     folder = RunFolder(scratch.name if scratch else str(out))
 
     base = base_recipe(recipe, data, changes, over)
-    pinned = hosts.by_leader(lambda: getattr(folder.head(), "pinned", {}))
+    pinned = hosts.by_leader(lambda: getattr(folder.manifest(), "pinned", {}))
     study = Study(
         identity.as_it_began(base, pinned, changes, over, named=recipe is not None),
         given=set(changes),
@@ -123,11 +123,11 @@ def sweep(
     plans = [(cells, study.plan(_values(axes, cells))) for cells in combinations(axes)]
     name = name or (base.preset.name if recipe is not None and base.preset else "")
     names = hosts.by_leader(lambda: identity.open_run(folder, name, study, axes, plans, same_code))
-    head = Head(**hosts.by_leader(lambda: vars(read_head(folder.directory))))
+    manifest = Manifest(**hosts.by_leader(lambda: vars(read_manifest(folder.directory))))
 
     stages = Stages(
         folder,
-        head.tag,
+        manifest.tag,
         study.options,
         measure,
         callback,
@@ -138,11 +138,15 @@ def sweep(
     )
     with sigterm_as_interrupt():
         place = "a temporary folder" if scratch else str(folder.directory / "weights")
-        _work(stages, head, study, axes, dict(zip(names, (plan for _, plan in plans))), place)
+        _work(stages, manifest, study, axes, dict(zip(names, (plan for _, plan in plans))), place)
 
     run = _finished_run(folder)
-    source = Source(folder.directory.resolve(), head.points, model, axes, base.loss, scratch)
-    return dataclasses.replace(run, directory=None if scratch else run.directory, _source=source)
+    location = WeightsLocation(
+        folder.directory.resolve(), manifest.points, model, axes, base.loss, scratch
+    )
+    return dataclasses.replace(
+        run, directory=None if scratch else run.directory, _location=location
+    )
 
 
 def _values(axes: Axes, cells: Mapping[str, Any]) -> dict[str, object]:
@@ -150,15 +154,15 @@ def _values(axes: Axes, cells: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _work(
-    stages: Stages, head: Head, study: Study, axes: Axes, plans: dict[str, Plan], place: str
+    stages: Stages, manifest: Manifest, study: Study, axes: Axes, plans: dict[str, Plan], place: str
 ) -> None:
     folder = stages.folder
-    points = {entry["name"]: Point(entry["name"], entry["cells"]) for entry in head.points}
+    points = {entry["name"]: Point(entry["name"], entry["cells"]) for entry in manifest.points}
     done = hosts.by_leader(lambda: [p.name for p in folder.finished("results", [*points.values()])])
     todo = [(points[name], plan) for name, plan in plans.items() if name not in done]
     if stages.measure:
         finished = []
-        for entry in head.points:
+        for entry in manifest.points:
             if entry["name"] in done and (values := stored_values(entry, axes)) is not None:
                 finished.append(
                     (points[entry["name"]], plans.get(entry["name"]) or study.plan(values))
@@ -196,7 +200,7 @@ def _finished_run(folder: RunFolder) -> Run:
     def as_json() -> dict[str, Any]:
         run = load_run(folder.directory)
         tables = {name: table.to_dict("list") for name, table in run.tables.items()}
-        return vars(run) | {"directory": None, "tables": tables, "_source": None}
+        return vars(run) | {"directory": None, "tables": tables, "_location": None}
 
     fields = hosts.by_leader(as_json)
     fields["tables"] = {name: pd.DataFrame(table) for name, table in fields["tables"].items()}

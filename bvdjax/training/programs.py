@@ -161,7 +161,7 @@ def _structure(traced: AnyJaxpr) -> Hashable:
     jaxpr = traced.jaxpr if isinstance(traced, core.ClosedJaxpr) else traced
     numbering: dict[core.Var, int] = {}
 
-    def describe(atoms: list[Atom]) -> Hashable:
+    def identify(atoms: list[Atom]) -> Hashable:
         return tuple(
             (_value(np.asarray(atom.val)), atom.aval)
             if isinstance(atom, core.Literal)
@@ -169,14 +169,14 @@ def _structure(traced: AnyJaxpr) -> Hashable:
             for atom in atoms
         )
 
-    parts = [describe([*jaxpr.constvars, *jaxpr.invars])]
+    parts = [identify([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         params = equation.params
         if body := BODIES.get(equation.primitive.name):
             params = {body: params[body]}
         operation = equation.primitive, _value(tuple(params.items())), repr(equation.ctx)
-        parts.append((operation, describe([*equation.invars, *equation.outvars])))
-    return *parts, describe([*jaxpr.outvars])
+        parts.append((operation, identify([*equation.invars, *equation.outvars])))
+    return *parts, identify([*jaxpr.outvars])
 
 
 def _value(value: object) -> Hashable:

@@ -77,7 +77,7 @@ def pilot_epochs(epochs: int, batches: int, clipped: bool) -> int:
     return min(epochs, max(math.ceil(epochs / 20), math.ceil(fewest_updates / batches)))
 
 
-def choose(guess: Choice, constant_loss: float, pilot: Pilot) -> Choice:
+def choose_rate(guess: Choice, constant_loss: float, pilot: Pilot) -> Choice:
     """The guess, unless a pilot at another rate does clearly better.
 
     Args:
@@ -98,7 +98,7 @@ def choose(guess: Choice, constant_loss: float, pilot: Pilot) -> Choice:
     at_guess = next(below)
     best = _descend(itertools.chain([at_guess], below), learnt)
     if best is None and not max_step:  # the very first gradient may be too large for any rate
-        clipped_choice = choose(guess._replace(max_step=MAX_STEP), constant_loss, pilot)
+        clipped_choice = choose_rate(guess._replace(max_step=MAX_STEP), constant_loss, pilot)
         return clipped_choice if clipped_choice.retries else guess
     if best is None:  # no rate helps, so the fault lies elsewhere
         return guess

@@ -19,7 +19,6 @@ from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.engine import Engine
 from bvdjax.training.freezing import Frozen, Partition
-from bvdjax.training.job import Job, assignment
 from bvdjax.training.ledger import Report as Report
 from bvdjax.training.loop import Loop
 from bvdjax.training.objective import Augment, Objective, Penalty
@@ -28,6 +27,7 @@ from bvdjax.training.programs import Program, shapes_of
 from bvdjax.training.scopes import Scope
 from bvdjax.training.settings import Training
 from bvdjax.training.state import NEVER, Batch, Numbers, Outcome, Shared
+from bvdjax.training.supervisor import Supervisor, assignment
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel, Variables
 
 STRETCH = 1.5  # seconds on the device between looks at the clock, the progress bar and Ctrl-C
@@ -164,12 +164,14 @@ class Trainer:
         """
         try:
             data = self._as_stored(self.x), self._validation
-            job = Job(self.engine, self.draws, self._start, self._numbers(), *data)
-            check_head(self.model, job.first_variables(), examples.take(self.x, slice(8)))
+            supervisor = Supervisor(self.engine, self.draws, self._start, self._numbers(), *data)
+            check_head(self.model, supervisor.first_variables(), examples.take(self.x, slice(8)))
             devices.float64_devices()  # fails now, not after training, if JAX was denied the host
             in_flight = min(self.engine.capacity * self.engine.layout.threads, len(self._mine)) + 1
             checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state_shapes))
-            outcome, choice = job.train(self._first_choice, self._backs_off, checkpoints, report)
+            outcome, choice = supervisor.train(
+                self._first_choice, self._backs_off, checkpoints, report
+            )
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             if not devices.out_of_memory(error):
                 raise

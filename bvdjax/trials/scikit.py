@@ -16,7 +16,7 @@ from bvdjax import checks
 from bvdjax.estimators.losses import Loss
 from bvdjax.reading import scikit_targets
 from bvdjax.reading.batches import count_rows
-from bvdjax.reading.scikit_outputs import Estimator, as_table, take
+from bvdjax.reading.scikit_outputs import Estimator, as_table, copy_rows
 from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.ledger import Report
@@ -56,7 +56,7 @@ class ScikitJob:
         self._classes = scikit_targets.classes_in(y, weights) if is_classifier else None
         if self._classes is not None and len(self._classes) < 2:
             raise ValueError("y has only one class. A classifier needs at least two.")
-        y, weights = scikit_targets.targets(
+        y, weights = scikit_targets.estimator_targets(
             y, weights, self._loss, count_rows(self._x), self._classes
         )
         self.draws = Draws(training, y, weights, len(self._classes or y[0, 0]), grid)
@@ -75,7 +75,7 @@ class ScikitJob:
         classes = self._classes and scikit_targets.classes_in(y, weights, self._classes)
         if self._classes and classes and scikit_targets.takes_logits(self._loss):
             scikit_targets.require_all_classes(0, self._classes, classes)
-        return scikit_targets.targets(y, weights, self._loss, len(y), classes)
+        return scikit_targets.estimator_targets(y, weights, self._loss, len(y), classes)
 
     def behaviour(self, code: str) -> dict[str, Signature | str]:
         """The parameters, and if there is code among them, what the first trial predicts."""
@@ -141,7 +141,7 @@ class ScikitJob:
     def _spread(self, count: int) -> ArrayLike:
         """Up to `count` rows from all over the pool."""
         rows = np.flatnonzero(self.draws.weights)
-        return take(self._x, rows[:: -(-len(rows) // count)])
+        return copy_rows(self._x, rows[:: -(-len(rows) // count)])
 
     def _train_loss(self, one: Fit) -> float:
         rows, predicted = self._rows(one.trial), one.predicted

@@ -15,8 +15,8 @@ from bvdjax.reading.scikit_outputs import (
     Classes,
     Estimator,
     Table,
+    copy_rows,
     expected_targets,
-    take,
 )
 
 WORTH_STARTING_WORKERS = 3.0  # seconds of fitting; each worker takes over one to import sklearn
@@ -61,8 +61,8 @@ def fit(estimator: Estimator, x: Table, task: Task, classes: Classes | None, vot
     with warnings.catch_warnings(record=True) as caught, _global_seed(task.seed):
         warnings.simplefilter("always")
         try:
-            model.fit(take(x, task.rows), task.y, **task.keywords)
-            predicted = expected_targets(model, take(x, task.rows), classes, voting)
+            model.fit(copy_rows(x, task.rows), task.y, **task.keywords)
+            predicted = expected_targets(model, copy_rows(x, task.rows), classes, voting)
         except Exception as error:
             error.add_note(f"That was in trial {task.trial}, which has {len(task.rows)} rows.")
             raise

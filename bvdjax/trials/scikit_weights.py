@@ -47,7 +47,7 @@ class FittedEstimators:
 
     def targets(self, y: ArrayLike, weights: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """A test set's checked targets and weights."""
-        return scikit_targets.targets(y, weights, self.loss, rows, self.classes)
+        return scikit_targets.estimator_targets(y, weights, self.loss, rows, self.classes)
 
     def _ordered(self, order: Sequence[int] | None) -> list[Estimator]:
         return self.variables if order is None else [self.variables[trial] for trial in order]

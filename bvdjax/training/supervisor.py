@@ -34,7 +34,7 @@ def assignment(loop: Loop, draws: Draws, trial: int, rate: float | None) -> Assi
     return Assignment(rows.astype(np.int32), y[rows], draws.weights[rows], key, scaled_rate)
 
 
-class Job:
+class Supervisor:
     """What is held only while training runs: the first weights, and the data on the devices.
 
     Args:
@@ -116,7 +116,7 @@ class Job:
         def pilot(candidates: Sequence[float], max_step: float) -> list[float]:
             return self._engine.shrinking(lambda: self._pilot(candidates, max_step))
 
-        return rates.choose(guess, self._draws.own_constant_loss(0), pilot)
+        return rates.choose_rate(guess, self._draws.own_constant_loss(0), pilot)
 
     def _numbers_for(self, max_step: float, strict: bool) -> Numbers:
         limit = np.array(max_step, np.float32) if max_step else None
