@@ -15,6 +15,11 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
+def counted(number: int | str, noun: str) -> str:
+    """A number with its noun, such as `1 trial` or `3 trials`."""
+    return f"{number} {noun}" if str(number) == "1" else f"{number} {noun}s"
+
+
 def say(line: str) -> None:
     """Print a line without breaking any bar."""
     tqdm.write(line, sys.stderr)

@@ -311,6 +311,14 @@ def test_results_print(rng):
     assert dataclasses.asdict(result)["trials"] == 3
 
 
+def test_counts_of_one_print_in_the_singular():
+    with pytest.warns(match="one trial"):
+        alone = decompose([[[1.0]]], [0.0], "squared_error")
+    assert repr(alone).startswith("squared_error: 1 trial, 1 member, 1 example\n")
+    several = decompose(np.arange(24.0).reshape(2, 3, 4), np.zeros(4), "squared_error")
+    assert repr(several).startswith("squared_error: 2 trials, 3 members, 4 examples\n")
+
+
 def test_one_trial_prints_only_what_it_measures(rng):
     z, y = case(rng, "poisson")
     with pytest.warns(match="one trial"):

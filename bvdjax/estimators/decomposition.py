@@ -8,6 +8,7 @@ import numpy as np
 from bvdjax import checks
 from bvdjax.estimators.terms import TERMS, Terms
 from bvdjax.estimators.uncertainty import ONE_TRIAL_TERMS, Uncertainty
+from bvdjax.progress import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,8 +100,9 @@ class Decomposition(Terms):
         return pd.DataFrame({"value": values, "standard_error": errors})
 
     def _title(self) -> str:
-        trials = f"{self.trials} trials" + (" (variances within pairs)" if self.pairs else "")
-        return f"{self.loss}: {trials}, {self.members} members, {self.examples} examples"
+        trials = counted(self.trials, "trial") + (" (variances within pairs)" if self.pairs else "")
+        members, examples = counted(self.members, "member"), counted(self.examples, "example")
+        return f"{self.loss}: {trials}, {members}, {examples}"
 
     def _shown(self) -> tuple["pd.DataFrame", str]:
         """The table to print, without what one trial cannot measure, and the line below it."""

@@ -15,6 +15,7 @@ from bvdjax.plots import style, views
 from bvdjax.plots.heat import headline, heat_map
 from bvdjax.plots.series import choose_x, other_axes, run_name, slices, split
 from bvdjax.plots.sources import Data, Plottable, Source, as_text, labelled, read, table_for
+from bvdjax.progress import counted
 
 MOST_SLICES = 12  # of a grid with three or more axes, in one figure
 MOST_LISTED = 10  # values of an axis, in a caption
@@ -192,7 +193,9 @@ def _caption_text(sources: Sequence[Source]) -> str:
     for source in sources:
         trials = source.values("trials") if source.has("trials") else []
         length = "steps" if source.recipe.get("steps") or "steps" in source.axes else "epochs"
-        facts = [f"{' or '.join(trials)} trials"] if trials and "trials" not in source.axes else []
+        facts = []
+        if trials and "trials" not in source.axes:
+            facts.append(counted(" or ".join(trials), "trial"))
         if source.recipe.get(length) and length not in source.axes:
             facts.append(f"{as_text(source.recipe[length])} {length}")
         facts += [f"{axis} {_listed(source.values(axis))}" for axis in source.axes]

@@ -9,6 +9,7 @@ from bvdjax.plots import style
 from bvdjax.plots.panel import Panel
 from bvdjax.plots.series import choose_x, split
 from bvdjax.plots.sources import Data, Label, Source, is_numeric, read, table_for
+from bvdjax.progress import counted
 
 NETWORK_TERMS = "risk", "ensemble_bias", "ensemble_variance"
 UNIT_TERMS = "risk", "bias", "variance", "diversity"
@@ -296,11 +297,12 @@ def _draw(
 
 
 def _mark_diverged(panel: Panel, series: Sequence[Source], column: str) -> None:
-    """Cross out the points at which some trials diverged, which their values leave out."""
+    """Cross out the points at which some trials diverged."""
     x, y = np.concatenate([panel.points(one, column) for one in series], axis=1)
     counts = np.concatenate([panel.points(one, "diverged")[1] for one in series])
     if (marked := counts > 0).any():
-        label = f"{counts[marked].sum():.0f} trials diverged" if panel.x != "epoch" else "diverged"
+        trials = counted(round(counts[marked].sum()), "trial")
+        label = "diverged" if panel.x == "epoch" else f"{trials} diverged"
         ax = panel.twin or panel.ax
         ax.plot(x[marked], y[marked], "x", color="red", markersize=11, label=label)
 

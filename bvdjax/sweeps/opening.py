@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from bvdjax import devices
+from bvdjax.progress import counted
 from bvdjax.sweeps.study import Plan
 from bvdjax.training.settings import duration
 from bvdjax.training.speed import product_rate
@@ -36,10 +37,9 @@ def opening_lines(plans: Sequence[Plan], total: int, weights_place: str | None) 
     )
     yield f"{each(lambda p: p.data.name)}: {sizes}"
     yield from (f"  {note}" for note in dict.fromkeys(n for p in plans for n in p.data.notes))
-    yield (
-        f"{each(lambda p: p.job.draws.trials)} trials, each on "
-        f"{each(lambda p: f'{p.job.draws.size:,}')} of those rows: {each(_sampling)}"
-    )
+    trials = counted(each(lambda p: p.job.draws.trials), "trial")
+    rows = each(lambda p: f"{p.job.draws.size:,}")
+    yield f"{trials}, each on {rows} of those rows: {each(_sampling)}"
     if any(plan.recipe.corruption for plan in plans):
         yield f"Training labels corrupted: {each(lambda p: f'{p.recipe.corruption:.0%}')}"
     if any(plan.recipe.label_noise for plan in plans):
@@ -50,9 +50,11 @@ def opening_lines(plans: Sequence[Plan], total: int, weights_place: str | None) 
             f"{each(lambda p: min(p.recipe.batch_size, p.job.draws.size))}, by {each(_optimizer)}"
         )
     size = sum(plan.job.weight_bytes for plan in plans)  # an estimator's is not known ahead
-    kept = f"take about {_bytes(size)}" if size else "are kept"
-    fate = f"{kept} in {weights_place}, unless keep_weights is off"
-    fate = fate if weights_place else "are not kept"
+    if weights_place:
+        kept = f"take about {_bytes(size)}" if size else "are kept"
+        fate = f"{kept} in {weights_place}, unless keep_weights is off"
+    else:
+        fate = "are not kept"
     yield f"{len(plans)} of {total} points to do. Their weights {fate}."
     if devices.on_cpu():
         work = sum(plan.job.work for plan in plans)
@@ -76,7 +78,7 @@ def _model(plan: Plan) -> str:
 
 def _length(plan: Plan) -> str:
     steps, epochs = plan.recipe.steps, plan.recipe.epochs
-    return f"{steps:,} steps" if steps else f"{epochs:,} epochs"
+    return counted(f"{steps:,}", "step") if steps else counted(f"{epochs:,}", "epoch")
 
 
 def _optimizer(plan: Plan) -> str:
