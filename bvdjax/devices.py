@@ -65,9 +65,8 @@ def host_memory() -> int:
     available = psutil.virtual_memory().available
     for group in _control_groups("memory"):
         version_2 = _words(group / "memory.max") + _words(group / "memory.current")
-        version_1 = _words(group / "memory.limit_in_bytes") + _words(
-            group / "memory.usage_in_bytes"
-        )
+        version_1 = _words(group / "memory.limit_in_bytes")
+        version_1 += _words(group / "memory.usage_in_bytes")
         match version_2 or version_1:
             case [limit, used] if limit.isdigit():  # no limit is written "max"
                 available = min(available, int(limit) - int(used) + _cached_files(group))
@@ -212,7 +211,7 @@ def join_hosts() -> None:
     """
     if jax.distributed.is_initialized():
         return
-    # That service would swallow SIGTERM, on which a run saves its work and stops.
+    # JAX's preemption service would swallow SIGTERM, on which a run saves its work and stops.
     jax.config.update("jax_enable_preemption_service", False)
     # Given None, JAX keeps only the GPU of the process's local rank. Given no ids, it keeps all.
     keep_all = _has_gpus_to_itself() and "JAX_LOCAL_DEVICE_IDS" not in os.environ

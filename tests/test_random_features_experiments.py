@@ -116,26 +116,27 @@ def test_random_features_runs_and_resumes(tmp_path, monkeypatch, capsys):
     assert "noise is 1.0 there and 2.0 here" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_triple_descent_runs_without_mnist_and_adds_it_later(tmp_path, monkeypatch):
-    def untrained(activation, *, samples, steps, repeats, **_):  # training is tested above
-        errors = np.arange(1.0, 1 + repeats * len(steps)).reshape(repeats, -1)
-        return networks.Snapshots(errors, errors / 2, parameters=20)
-
-    monkeypatch.setattr(studies, "teacher_student", untrained)
-    settings = {"dimension": 4, "psi1": 2.0, "points": 2, "repeats": 2, "network_points": 2}
+    settings = {"dimension": 4, "psi1": 2.0, "points": 2, "repeats": 2}
+    settings |= {"network_points": 1, "width": 2}
     with pytest.warns(UserWarning, match="MNIST figure is left out.*train-images.*--data_dir"):
         before = studies.sweep_samples(studies.SampleSweep(**settings), tmp_path, str(tmp_path))
     assert set(before.to_pandas().series) == {"gaussian"}
 
-    images = types.SimpleNamespace(x_train=np.random.default_rng(0).random((700, 28, 28, 1)))
+    images = types.SimpleNamespace(x_train=np.random.default_rng(0).random((1100, 28, 28, 1)))
     monkeypatch.setattr(studies, "load_dataset", lambda *_, **__: images)
-    monkeypatch.setattr(studies, "eigenvalues", None)  # its table is complete
+
     main(["triple-descent", f"--out={tmp_path}", *(f"--{k}={v}" for k, v in settings.items())])
     views = {"samplewise", "phase_space", "remedies", "spectra", "dynamics", "mnist"}
     assert figures(tmp_path) == views
     after = load_run(tmp_path).to_pandas()
     assert set(after.series) == {"gaussian", "mnist"}
     pd.testing.assert_frame_equal(after[after.series == "gaussian"], before.to_pandas())
+    students = load_run(tmp_path).to_pandas("networks")
+    assert set(students.series) == {"tanh", "tanh regularised", "relu", "mnist"}
+    assert (students.parameters == 2 * (4 + 1)).all()
+    assert (students.ensemble_error < students.test_error).all()
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,12 @@ usage: bvdjax evaluate --run=DIR [--test=FILE] [--loss=zero_one] [--per_example]
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import bvdjax
 from bvdjax.cli import flags
 from bvdjax.files import atomic, writing
 from bvdjax.sweeps.formats import read_manifest
-from bvdjax.sweeps.points import is_at
+from bvdjax.sweeps.points import Cell, is_at
 from bvdjax.sweeps.recipe import DATA_SETTINGS, Recipe
 from bvdjax.training.settings import setting
 
@@ -40,7 +39,7 @@ class Question:
     per_member: bool = setting(False, "A row for each member.")
 
 
-def _test_set(run: "bvdjax.Run", cells: dict[str, Any], options: Options) -> "bvdjax.Dataset":
+def _test_set(run: "bvdjax.Run", cells: dict[str, Cell], options: Options) -> "bvdjax.Dataset":
     """The test set of the points with these cells, prepared as their training set was."""
     from bvdjax.sweeps.study import dataset_of
 

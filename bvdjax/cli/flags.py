@@ -99,11 +99,9 @@ def with_flags(message: object) -> str:
 
     def as_flag(match: re.Match[str]) -> str:
         name, value_follows = match[1], match[2]
-        return (
-            f"--{name}{'=' + value_follows if value_follows else ''}"
-            if name in _flag_names
-            else match[0]
-        )
+        if name not in _flag_names:
+            return match[0]
+        return f"--{name}={value_follows}" if value_follows else f"--{name}"
 
     return re.sub(r"(?<![^\s(])(\w+)=([^\s.,;:)]?)", as_flag, " ".join(str(message).split()))
 

@@ -35,7 +35,7 @@ def read_npz(path: Path, *wanted: Sequence[str]) -> list[np.ndarray]:
 def from_arrays(train: Pair, test: Pair, new_test: Pair | None, loss: "Loss | None") -> Dataset:
     """Scale the inputs and encode the targets of `(x, y)` pairs.
 
-    `new_test` takes the place of `test` once that has had its say in which classes there are.
+    `new_test`, if given, replaces `test`. The classes are still those of `train` and `test`.
     """
     (x_train, y_train), (_, y_held_out) = _checked(train, test)
     encoding = targets.choose_encoding("y", y_train, y_held_out, loss)
@@ -68,7 +68,7 @@ def _checked(train: Pair, test: Pair) -> tuple[Pair, Pair]:
 
 
 def _scale(train: np.ndarray, test: np.ndarray) -> tuple[Pair, str]:
-    """Standardise pixels together, and features that have units of their own apart."""
+    """Standardise the inputs, pixels together and other features one by one, and say how."""
     if train.ndim <= 2:
         train, test = (x.reshape(len(x), -1) for x in (train, test))
         # Scaling pixels one by one would blow up those that are nearly always blank.
@@ -128,6 +128,9 @@ def _channels_lead(x: np.ndarray) -> bool:
     first, last = x.shape[1], x.shape[-1]
     if x.ndim == 3:
         return first <= last and _share_one_range(x) and not _share_one_range(x.swapaxes(1, 2))
-    # Two axes of one length are a square's sides. Otherwise the shorter end is the channels.
+    # A last axis of up to 4 is the channels, and failing that a first one of 1 or 3. Otherwise two
+    # axes of one length are a square's sides, or else the shorter end is the channels.
     middle = x.shape[2]
-    return last > 4 and (first in (1, 3) or (first != middle and (middle == last or first < last)))
+    if last <= 4:
+        return False
+    return first in (1, 3) or (first != middle and (middle == last or first < last))

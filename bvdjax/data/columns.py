@@ -21,7 +21,11 @@ _SPELLING = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MAR
 _NEGATIVE = re.compile(r"^\((.+)\)$|^(.*\d)-$")  # as accountants write it: (5) or 5-
 _UNIT = re.compile(r"[$€£¥₹%]|^(USD|EUR|GBP|CHF)|(?<=[\d ])°?[^\W\d]+(/[^\W\d]+)?$")
 _NUMBER = r"[-+]?(?:(?:[1-9]\d?\d?(?:[{1} ']\d\d\d)+|\d+)(?:[{0}]\d*)?|[{0}]\d+)(?:[eE][-+]?\d+)?"
-_NUMBER_WITH = {".": re.compile(_NUMBER.format(*".,")), ",": re.compile(_NUMBER.format(*",."))}
+# By decimal mark, which is {0} in `_NUMBER`. The other mark, {1}, may separate thousands.
+_NUMBER_WITH = {
+    ".": re.compile(_NUMBER.format(".", ",")),
+    ",": re.compile(_NUMBER.format(",", ".")),
+}
 _DATE = re.compile(
     r"^\d{1,4}(st|nd|rd|th)?[-/. ](\d\d?|[^\W\d]+,?)[-/. ]\d{1,4}(\b|T)"  # 8 Aug 2021, 2021-08-08
     r"|([a-z.] \d\d?(st|nd|rd|th)?,?|, \d\d? [^\W\d]+) \d{4}$"  # Aug 8, 2021; Sun, 8 Aug 2021
@@ -126,11 +130,13 @@ def quantity(cells: pd.Series, marks: set[str], is_target: bool, scaled: bool) -
             return dates
         if is_id(cells.name) or not _are_flawed_numbers(tally, is_target):
             return None
-        # Reading them in the commonest way will point at the flaw.
-        marks = {min(".,", key=lambda mark: np.isnan(_numbers(texts, None, mark)).sum())}
+        # Take the mark that reads most cells, so that the error names a cell that is flawed.
+        unread = {mark: np.isnan(_numbers(texts, None, mark)).sum() for mark in _NUMBER_WITH}
+        marks = {min(unread, key=unread.__getitem__)}
 
     units = Counter(_split_unit(text)[1] for text in texts[:100])
-    parse = partial(_numbers, unit=max(units, key=units.__getitem__, default=""))
+    commonest_unit = max(units, key=units.__getitem__, default="")
+    parse = partial(_numbers, unit=commonest_unit)
     marked = [text for text in texts if "." in text or "," in text]
     if len(marks) == 1 or not marked:
         return Quantity("numbers", partial(parse, mark=max(marks)))
@@ -169,8 +175,10 @@ def is_row_number(values: np.ndarray, named_as_id: bool) -> bool:
     distinct = len(np.unique(numbers))
     if (numbers % 1).any() or distinct < max(2, 0.9 * len(values)):
         return False
-    if named_as_id or distinct < len(numbers):
-        return named_as_id
+    if named_as_id:
+        return True
+    if distinct < len(numbers):
+        return False
     # A counter stays dense when the rows are shuffled, and in order when some are deleted.
     low, high, steps = int(numbers.min()), int(numbers.max()), np.diff(numbers)
     dense = high - low < 1.1 * distinct
@@ -218,7 +226,8 @@ def _split_unit(text: str) -> tuple[str, str]:
 
 
 def _numbers(texts: list[str], unit: str | None, mark: str) -> np.ndarray:
-    plain = str.maketrans(mark, ".", " '.,".replace(mark, ""))
+    thousands_separators = " '.,".replace(mark, "")
+    plain = str.maketrans(mark, ".", thousands_separators)
     values = np.full(len(texts), np.nan)
     for i, (number, its_unit) in enumerate(map(_split_unit, texts)):
         if unit in (None, its_unit) and _NUMBER_WITH[mark].fullmatch(number):

@@ -1,4 +1,4 @@
-"""A training set and a test set, with the story of where they came from."""
+"""A training set and a test set, with notes on where they came from."""
 
 import hashlib
 import math

@@ -29,8 +29,8 @@ class Sheet(NamedTuple):
     cells: pd.DataFrame
     notes: list[str]
     has_header: bool = True
-    semicolons: bool = False  # which separate cells where the comma is the decimal mark
-    categorical: tuple[int, ...] = ()  # the positions of columns that a DataFrame types so
+    semicolons: bool = False  # whether they separate the cells, which hints at a decimal comma
+    categorical: tuple[int, ...] = ()  # the positions of a DataFrame's `category` columns
 
 
 def name_key(name: str) -> str:
@@ -140,7 +140,7 @@ def _from_rows(rows: Rows, target: str | None, notes: list[str]) -> Sheet:
 
 
 def _width(row: list[str]) -> int:
-    """The filled cells of a row, and the first one, which a header of row names leaves empty."""
+    """How many cells are filled. The first always counts, as it is empty above row names."""
     return 1 + sum(map(bool, row[1:]))
 
 
@@ -154,7 +154,7 @@ def _is_footer(body: Rows) -> bool:
 
 
 def _header_line(head: Rows, target: str | None) -> int | None:
-    """The fullest line that names the target or else the fullest of all, if it is a header."""
+    """The header's line, or None. It is the fullest line, preferring those that name the target."""
     # A whole number may be a column's position, which a row of data could hold by chance.
     key = name_key(target) if target and not re.fullmatch(r"-?\d+", target) else None
     naming = [line for line, row in head.items() if key and key in map(name_key, row)]

@@ -124,7 +124,7 @@ def _read_columns(
     dropped = [at for at, role in roles.items() if role == "drop"]
     kept = {at: cells for at, (_, cells) in enumerate(sheet.cells.items()) if at not in dropped}
     marks = _decimal_marks(kept, sheet.semicolons)
-    # With nothing else to learn from, 1, 2, 3, ... is the x of a curve.
+    # If it is the only input, a column 1, 2, 3, ... is the x of a curve and not a row number.
     inputs = sheet.cells.columns.delete(target_at)
     is_curve = sum(not columns.is_id(name) for name in inputs) == 1
 
@@ -149,8 +149,8 @@ def _read_columns(
         if np.isnan(values).all() and not is_target:
             return "being blank"
         are_numbers = bool(marks[at])  # and not dates
-        may_count = (named_as_id or (are_numbers and not is_curve)) and not as_numbers
-        if may_count and not is_target and columns.is_row_number(values, named_as_id):
+        may_be_counter = (named_as_id or (are_numbers and not is_curve)) and not as_numbers
+        if may_be_counter and not is_target and columns.is_row_number(values, named_as_id):
             return "being a row number or an ID (numeric= keeps it)"
         return _Column(values, quantity.read(test_cells(cells)) if test_sheet else values, quantity)
 
@@ -184,7 +184,8 @@ def _decimal_marks(table: dict[int, pd.Series], semicolons: bool) -> dict[int, s
     if not usual and not semicolons:
         numbers = (cells for at, cells in table.items() if marks[at] and cells.dtype == object)
         usual = set() if any("," in "".join(cells) for cells in numbers) else {"."}
-    return {at: options & usual or options for at, options in marks.items()}
+    # A column that allows none of the usual marks keeps its own.
+    return {at: (options & usual) or options for at, options in marks.items()}
 
 
 def _filled(values: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ FEW = 20  # Up to this many neighbouring whole numbers are classes without askin
 
 
 class Encoding(NamedTuple):
-    """How raw targets become a loss's.
+    """How raw targets are put in the form that a loss takes.
 
     Attributes:
         apply: From raw targets to prepared ones.

@@ -78,7 +78,7 @@ class Arithmetic:
         return x - top
 
     def stored(self, value: PyTree) -> PyTree:
-        """`value` itself, marked as too dear to compute again at each of its uses."""
+        """`value` itself, marked as too expensive to compute again at each of its uses."""
         return value
 
     def total(self, parts: Iterable[jax.Array]) -> jax.Array:

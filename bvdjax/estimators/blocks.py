@@ -73,7 +73,7 @@ def block_size(examples: int, quickest: int, most: int, workers: int) -> int:
     aim = max(1, min(quickest, max(examples // workers, WORTH_A_THREAD)))
     even = examples / math.ceil(examples / aim)
     size = min(VECTOR * math.ceil(even / VECTOR), most)
-    return size - size % VECTOR or max(1, size)
+    return size - size % VECTOR if size >= VECTOR else max(1, size)
 
 
 def _block(problem: Problem, examples: np.ndarray, size: int) -> Problem:

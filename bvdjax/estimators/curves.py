@@ -125,10 +125,8 @@ class Curves:
         """Pieces that make up these cells, and their series `[coefficient, piece]`."""
         pieces, fits = [], []
         while len(waiting.curve):
-            trying, waiting = (
-                waiting.take(slice(self._per_call)),
-                waiting.take(slice(self._per_call, None)),
-            )
+            trying = waiting.take(slice(self._per_call))
+            waiting = waiting.take(slice(self._per_call, None))
             values = self._at_nodes(trying)
             series = np.einsum("kn,pn->kp", TO_SERIES, values)
             allowed = TOLERANCE * np.maximum(1, np.abs(values).mean(1)) + trying.rounding(values)

@@ -169,7 +169,7 @@ class Estimate:
             errors[name] = uncertainty(values, np.asarray(terms[name].by_example), shares, rows)
         means = {name: float(terms[name].by_example @ weights / total) for name in TERMS}
         return Decomposition(
-            **self._arrays(terms) or means,
+            **(self._arrays(terms) or means),
             standard_error=Terms(**{name: errors[name].standard_error() for name in TERMS}),
             loss=self.loss.name,
             trials=trials,
@@ -185,7 +185,9 @@ class Estimate:
         """The terms by example or by member, if either was asked for."""
         if self._per_example:
             return {name: terms[name].by_example for name in TERMS}
-        return {name: terms[name].by_member for name in TERMS if self._per_member}
+        if self._per_member:
+            return {name: terms[name].by_member for name in TERMS}
+        return {}
 
     def _warn(self, trials: int) -> None:
         if not self.finite:  # no error, as the other terms hold and may have taken hours

@@ -80,11 +80,11 @@ class Loss:
         return z
 
     def origin(self, first: jax.Array) -> jax.Array | int:
-        """What to take from the targets. `first` is one prediction, `[output, 1, example]`."""
+        """What to subtract from the targets. `first` is one prediction, `[output, 1, example]`."""
         return 0
 
     def centred(self, z: jax.Array, first: jax.Array) -> jax.Array:
-        """`z` moved so that no term changes, but a large offset eats no digits."""
+        """`z` moved so that no term changes, and a large offset costs no precision."""
         return z - self.origin(first)
 
     def constant_loss(self, y: np.ndarray, weights: np.ndarray | None = None) -> float:

@@ -74,7 +74,7 @@ class Members(NamedTuple):
     parts: PyTree  # with members on the first axis
     expand: Callable[[PyTree], tuple[Slabs, jax.Array]]  # a part -> that member, and its centroid
     combiner: jax.Array
-    origin: jax.Array | int  # already taken from the predictions; to be taken from the targets
+    origin: jax.Array | int  # subtracted from the predictions, and still to be from the targets
 
 
 def from_array(predictions: Array, walk: Walk, dtype: DTypeLike) -> Members:

@@ -61,9 +61,9 @@ def _by_shortcut(
 
 
 def _logit_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:
-    """What all of a member's logits share changes no term, but would eat digits.
+    """The last layer, with logits measured from the class of the largest bias.
 
-    So they are measured from the class of the largest bias, which is never a masked one.
+    A shift of all logits changes no term, but would cost precision. That class is never masked.
     """
     layer = make_last_layer(kernel, bias, loss)
     shared = jnp.take_along_axis(layer.kernel, layer.bias.argmax(1)[:, None, None], 2)

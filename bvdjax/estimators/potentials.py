@@ -34,7 +34,7 @@ class LastLayer(NamedTuple):
 
     kernel: jax.Array  # [trial, member, output], already multiplied by the number of members
     bias: jax.Array  # [trial, output]
-    origin: jax.Array | int  # already taken from the bias; to be taken from the targets
+    origin: jax.Array | int  # subtracted from the bias, and still to be from the targets
 
 
 def make_last_layer(kernel: Array, bias: "Array | None", loss: Loss) -> LastLayer:

@@ -66,11 +66,8 @@ class SquaredShortcut:
             + mixed.T @ hidden
             + self.biases.sum(1, keepdims=True)
         ) / len(hidden)
-        tables = {
-            "variance": squares
-            - 2 * with_centroid
-            + self.arithmetic.sum(with_centroid) / len(hidden)
-        }
+        centroid_square = self.arithmetic.sum(with_centroid) / len(hidden)
+        tables = {"variance": squares - 2 * with_centroid + centroid_square}
         if pairs:
             tables["neighbours"] = (with_next(squares) - self._inner(part, 1)) / 2
         return tables

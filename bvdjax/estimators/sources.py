@@ -64,7 +64,7 @@ def split_by_source(
     Args:
         predictions: The model's outputs, `[seed of each source..., example[, output]]`.
         targets: `[example]` or `[example, output]`, as for `decompose`.
-        loss: ArrayLike loss but `zero_one`.
+        loss: Any loss but `zero_one`.
         sources: A name for each leading axis of `predictions`.
         symmetric: Take the symmetric split in place of the ordered one.
         example_weights: `[example]`, on any scale. An example of weight 0 may hold anything.

@@ -40,7 +40,7 @@ class Uncertainty(NamedTuple):
         return (short, long) if self.skew > 0 else (long, short)
 
     def standard_error(self) -> float:
-        """The error of which 1.96 either side of the value take in the whole 95% interval."""
+        """An error such that the value plus or minus 1.96 errors covers the 95% interval."""
         return max(self.reach(USUAL_LEVEL)) / NormalDist().inv_cdf((1 + USUAL_LEVEL) / 2)
 
 

@@ -83,7 +83,7 @@ def from_function(
 
 
 def _is_instance(model: UserModel, library: str, name: str) -> bool:
-    """Whoever has a library's model has imported that library, so we need not."""
+    """`isinstance` without importing the library, which a user of its models has imported."""
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
@@ -97,9 +97,8 @@ def _adapter_of(model: UserModel) -> Callable[[UserModel], Model] | None:
     if _is_instance(model, "flax.nnx", "Module"):
         return from_nnx
     is_pair = isinstance(model, tuple) and len(model) == 2  # a module and its state
-    return (
-        from_equinox if _is_instance(model[0] if is_pair else model, "equinox", "Module") else None
-    )
+    module = model[0] if is_pair else model
+    return from_equinox if _is_instance(module, "equinox", "Module") else None
 
 
 def _adapter_of_function(function: UserModel) -> Callable[[UserModel], Model] | None:

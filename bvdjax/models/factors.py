@@ -112,7 +112,8 @@ def _after(step: Step, parts: list[Factors]) -> Factors:
     if name == "neg":
         return _negated(first)
     if name in ("mul", "div"):
-        active, (_, scale) = parts if first.branches else reversed(parts)
+        active, constant = parts if first.branches else reversed(parts)
+        scale = constant.bias
         assert scale is not None
         return _scaled(active, scale if name == "mul" else 1 / scale)
     if name == "transpose":

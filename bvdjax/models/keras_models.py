@@ -74,18 +74,19 @@ def _adapt(
     import keras
 
     parameters = parameters_of(model.call)
-    takes_one_input = (
-        sum(
-            p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name != "training"
-            for p in parameters.values()
-        )
-        == 1
-    )
+    required = [
+        p
+        for p in parameters.values()
+        if p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name != "training"
+    ]
+    takes_one_input = len(required) == 1
 
     def arguments(x: Inputs) -> tuple[list[PyTree], dict[str, PyTree]]:
         if takes_one_input:  # Keras's own way: several inputs come as one list or dict
             return [list(x) if isinstance(x, tuple) else x], {}
-        return ([], x) if isinstance(x, dict) else (list(x) if isinstance(x, tuple) else [x], {})
+        if isinstance(x, dict):
+            return [], x
+        return (list(x) if isinstance(x, tuple) else [x]), {}
 
     def build(x: Inputs) -> None:
         """Give a model that has never been called its weights, as its first call would."""

@@ -131,7 +131,7 @@ def last_layer(value: Value, path: str | None = None) -> Layer:
     for product in last:
         if detour := _detour(product, last):
             first = [step for step in detour if is_product(step)][-1]
-            products = products - {product} | {first}
+            products = (products - {product}) | {first}
             tail |= set(detour[: detour.index(first)])
         else:
             units.append(units_of(product))
@@ -241,10 +241,10 @@ def units_at(output: Value, head: Layer, depth: int) -> list[Units]:
 
 def is_one_layer(values: list[Value]) -> bool:
     """Whether these values are the same weights applied to different units."""
-    return len({_recipe(value) for value in values}) == 1
+    return len({_derivation(value) for value in values}) == 1
 
 
-def _recipe(value: Value) -> Hashable:
+def _derivation(value: Value) -> Hashable:
     """How a value is computed, leaving out the units of its last linear layer."""
     value = value.origin
     step = value.step
@@ -252,9 +252,9 @@ def _recipe(value: Value) -> Hashable:
         is_number = not (value.shape or isinstance(value.array, jax.Array))
         return value.sources or (float(value.array) if is_number else id(value.array))
     if is_product(step):
-        operands = [_recipe(step.inputs[1 - varying_side(step)])]
+        operands = [_derivation(step.inputs[1 - varying_side(step)])]
         return step.name, str(step.params), *operands
-    operands = [_recipe(operand) for operand in step.inputs]
+    operands = [_derivation(operand) for operand in step.inputs]
     if step.name == "concatenate" and value.varies and len(set(operands)) == 1:
         return operands[0]
     return step.name, str(step.params), step.outputs.index(value), *operands

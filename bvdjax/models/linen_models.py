@@ -188,7 +188,7 @@ def _with_field(owner: PyTree, path: str, value: object) -> PyTree:
 
 
 def _without_notes(variables: Mapping[str, PyTree]) -> Variables:
-    """What `sow` collects, in tuples, grows with every call and is no state. Nor is `perturb`'s."""
+    """The variables without what `sow` (in tuples) and `perturb` collect, which is not state."""
     leaves = functools.partial(jax.tree.leaves, is_leaf=lambda node: type(node) is tuple)
     return {
         name: tree

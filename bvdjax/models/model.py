@@ -45,7 +45,7 @@ class Model:
     """A model that ends in a linear layer. Made by `from_linen`, `from_function` and their like.
 
     Its methods are pure functions of one trial's variables. Their outputs are always
-    `[row, *tokens, output]`. Models are equal if they evaluate alike, and may still train apart.
+    `[row, *tokens, output]`. Models that evaluate alike are equal, even if they train differently.
 
     Attributes:
         init: `(key, x)` to variables.

@@ -1,4 +1,4 @@
-"""The CNN's last hidden layer: by a fused kernel on a GPU that proves to run it, else plainly."""
+"""The CNN's last hidden layer: a fused kernel where it passes a self-test, else plain XLA."""
 
 import functools
 import warnings
@@ -47,7 +47,7 @@ def portable(windows: jax.Array, weights: jax.Array) -> jax.Array:
 
 def fused(windows: jax.Array, weights: jax.Array) -> jax.Array:
     """`pooled_relu` by the Hopper kernel, for bfloat16 windows."""
-    from bvdjax.models import fused  # Mosaic GPU is slow to import, and may fail to
+    from bvdjax.models import fused  # importing Mosaic GPU is slow, and may fail
 
     return fused.pooled_relu(windows, weights)
 

@@ -138,7 +138,8 @@ class ModelGraph:
                     values |= {v: r for v, r in zip(equation.outvars, results) if r in step.inputs}
             else:
                 sources = frozenset().union(*(value.sources for value in step.inputs))
-                sources &= {INPUTS, KEY, WEIGHTS} if INPUTS in sources else sources
+                if INPUTS in sources:  # only values made of weights alone keep the weights' paths
+                    sources &= {INPUTS, KEY, WEIGHTS}
                 step.outputs = [Value(v.aval, sources, step) for v in equation.outvars]
                 values.update(zip(equation.outvars, step.outputs))
             step.number = len(self._steps)

@@ -78,15 +78,16 @@ class Modes:
 
     def values(self, training: bool, more: Switches | None = None) -> dict[str, object]:
         """The values in one mode of the switches that are known by name, and of any `more`."""
-        return {name: pair[not training] for name, pair in {**self._named, **(more or {})}.items()}
+        switches = {**self._named, **(more or {})}
+        return {name: pair[0 if training else 1] for name, pair in switches.items()}
 
     def __call__(
         self, variables: Variables, x: Inputs, key: jax.Array, training: bool
     ) -> tuple[PyTree, Variables]:
         if False not in self._judged:
-            self._judged[False] = self._switches_that_calm(variables, x, key)
+            self._judged[False] = self._evaluation_switches(variables, x, key)
         if training and True not in self._judged:
-            self._judged[True] = self._switches_that_stir(variables, x, key)
+            self._judged[True] = self._training_switches(variables, x, key)
         try:
             values = self.values(training, self._judged[training])
             return self._call(variables, x, key, training, values)
@@ -116,7 +117,7 @@ class Modes:
         except Exception:  # the flag asks for other weights or inputs, and so it is no switch
             return None
 
-    def _switches_that_calm(self, *arguments: PyTree) -> Switches:
+    def _evaluation_switches(self, *arguments: PyTree) -> Switches:
         """The flags that must be flipped for evaluation to be deterministic."""
         if not self._activity(arguments, False, {}):
             return {}
@@ -131,8 +132,8 @@ class Modes:
             f"already: {_ADVICE} To evaluate it with one fixed draw, pass switches={{}}."
         )
 
-    def _switches_that_stir(self, *arguments: PyTree) -> Switches:
-        """Those, and the flags that keep dropout or BatchNorm idle unless they are flipped."""
+    def _training_switches(self, *arguments: PyTree) -> Switches:
+        """The evaluation switches, and flags that leave dropout or BatchNorm idle unflipped."""
         switches = dict(self._judged[False])
         activity = functools.partial(self._activity_if_it_runs, arguments)
         for name, value in self._flags.items():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -143,7 +144,7 @@ def _lines(
         figure, axes = style.panels(min(len(rows), MOST_SLICES), len(columns))
         for (row, column), ax in zip(itertools.product(series, columns), axes):
             views.curve(row, column, ax, x=x, log=log and column != "risk")
-    _admit_missing_slices(figure, len(rows))
+    _note_missing_slices(figure, len(rows))
     return figure
 
 
@@ -166,7 +167,7 @@ def _heat_maps(sources: Sequence[Source], x: str, y: str | None = None) -> Figur
     figure, axes = _wrapped_panels(len(maps))
     for (part, second), ax in zip(maps, axes):
         heat_map(part, ax=ax, x=x, y=second)
-    _admit_missing_slices(figure, len(maps))
+    _note_missing_slices(figure, len(maps))
     return figure
 
 
@@ -177,13 +178,13 @@ def _having(sources: Sequence[Source], columns: Sequence[str]) -> list[Source]:
 def _wrapped_panels(count: int) -> tuple[Figure, np.ndarray]:
     """Up to `MOST_SLICES` panels, at most four to a row."""
     count = min(count, MOST_SLICES)
-    figure, axes = style.panels(-(-count // 4), min(count, 4))
+    figure, axes = style.panels(math.ceil(count / 4), min(count, 4))
     for unused in axes[count:]:
         unused.remove()
     return figure, axes[:count]
 
 
-def _admit_missing_slices(figure: Figure, count: int) -> None:
+def _note_missing_slices(figure: Figure, count: int) -> None:
     if count > MOST_SLICES:
         figure.suptitle(f"The first {MOST_SLICES} of {count} slices of the grid")
 
@@ -197,7 +198,7 @@ def _caption_text(sources: Sequence[Source]) -> str:
         if trials and "trials" not in source.axes:
             facts.append(counted(" or ".join(trials), "trial"))
         if source.recipe.get(length) and length not in source.axes:
-            facts.append(f"{as_text(source.recipe[length])} {length}")
+            facts.append(counted(as_text(source.recipe[length]), length.removesuffix("s")))
         facts += [f"{axis} {_listed(source.values(axis))}" for axis in source.axes]
         facts += source.values("device") if source.has("device") else []
         name = source.label or run_name(source, sources)

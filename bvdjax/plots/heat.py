@@ -1,5 +1,6 @@
 """A column over two axes, as a grid of coloured cells."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -130,6 +131,6 @@ def _tick(ax: Axes, x_values: list[str], row_names: list[str], numeric_x: bool) 
         ax.set_xticks(shown, [labels[index] for index in shown])
     else:
         scales.name_x(ax, x_values)
-    step = -(-len(row_names) // MOST_ROW_TICKS)
+    step = math.ceil(len(row_names) / MOST_ROW_TICKS)
     ax.set_yticks(range(0, len(row_names), step), map(style.literal, row_names[::step]))
     ax.tick_params(labelsize=8)

@@ -1,6 +1,7 @@
 """Giving each curve a look of its own, and a legend that explains the looks."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -80,7 +81,7 @@ def draw(ax: Axes, entries: Sequence[Artist]) -> int:
         handletextpad=0.4,
         borderaxespad=0,
     )
-    return -(-len(entries) // columns)
+    return math.ceil(len(entries) / columns)
 
 
 def _set_look(curve: Curve, colour: str, pattern: dict[str, str], hollow: bool) -> None:
@@ -132,7 +133,7 @@ def _columns(labels: Sequence[str]) -> int:
     """The number of columns that gives the fewest rows and still fits across a panel."""
     handle, room = 7, 68  # in characters
     for rows in range(1, len(labels)):
-        columns = np.array_split([len(label) for label in labels], -(-len(labels) // rows))
+        columns = np.array_split([len(label) for label in labels], math.ceil(len(labels) / rows))
         if sum(handle + column.max() for column in columns) <= room:
             return len(columns)
     return 1

@@ -1,6 +1,7 @@
 """The curves on one `Axes`. They are remembered, so that later calls are told from earlier ones."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -89,7 +90,7 @@ class Panel:
         # A band stops short of zero, where it would stretch a logarithmic axis without end.
         is_signed = column not in style.LOOKS or (column == "residual" and not size)
         low = y - error if is_signed or (y < 0).any() else np.maximum(y - error, y / 10)
-        (line,) = ax.plot(x, y, markersize=4, markevery=-(-len(x) // MOST_MARKERS))
+        (line,) = ax.plot(x, y, markersize=4, markevery=math.ceil(len(x) / MOST_MARKERS))
         band = ax.fill_between(x, low, y + error, alpha=0.15, linewidth=0)
         self.curves.append(Curve(index, column, name, line, band))
 

@@ -211,7 +211,7 @@ def _measure_responses(
         train, train_init = np.mean(residual**2), residual.var(axis=0, ddof=1).mean()
         norm = norms[setting, ..., columns].mean()
         # An infinite penalty leaves no weights, and then costs nothing.
-        paid = penalty[setting] * norm if norm else 0.0
+        penalty_term = penalty[setting] * norm if norm else 0.0
         return Response(
             mean=np.asarray(split.bias),
             init=np.asarray(split.variances["init"]),
@@ -219,7 +219,7 @@ def _measure_responses(
             interaction=np.asarray(split.variances["init*sampling"]),
             train_shared=np.asarray(train - train_init),
             train_init=np.asarray(train_init),
-            objective=np.asarray(train + paid),
+            objective=np.asarray(train + penalty_term),
         )
 
     teacher_column, noise_columns = slice(0, 1), slice(1, None)

@@ -20,7 +20,6 @@ from bvdjax.random_features.networks import teacher_student
 from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.random_features.simulation import draw_readout, simulate
 from bvdjax.random_features.spectra import eigenvalues
-from bvdjax.random_features.terms import Errors
 from bvdjax.sweeps.folder import RunFolder, differences
 from bvdjax.sweeps.formats import Manifest
 from bvdjax.sweeps.points import Point, point_at
@@ -54,10 +53,8 @@ def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = N
         measure = functools.partial(_networks, recipe, None, *student)
         _fill(folder, "networks", name, recipe.network_sizes, measure)
 
-    features, networks = (
-        ("results", "mnist", recipe.sizes[::2]),
-        ("networks", "mnist", recipe.network_sizes),
-    )
+    features = "results", "mnist", recipe.sizes[::2]
+    networks = "networks", "mnist", recipe.network_sizes
     if _unfinished(folder, *features) or _unfinished(folder, *networks):
         try:
             images = load_dataset("mnist", data_dir=data_dir).x_train
@@ -74,10 +71,8 @@ def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = N
 
 def _opened(recipe: WidthSweep | SampleSweep, out: str | Path, kind: str) -> RunFolder:
     """A run whose axes are `series` and `size`. A point has a row for each `curve`."""
-    folder, new = (
-        RunFolder(out),
-        Manifest(kind, kind, dataclasses.asdict(recipe), axes=["series", "size"]),
-    )
+    folder = RunFolder(out)
+    new = Manifest(kind, kind, dataclasses.asdict(recipe), axes=["series", "size"])
     with folder.opening(new, devices.describe()) as manifest:
         folder.refuse(differences(manifest.recipe, new.recipe, dataclasses.asdict(type(recipe)())))
     return folder
@@ -93,7 +88,7 @@ def _fill(
     folder: RunFolder, table: str, series: str, sizes: list[int], rows_at: Callable[[int], Rows]
 ) -> None:
     points = _unfinished(folder, table, series, sizes)
-    # A core to each size. BLAS threads would spin against each other on a busy machine.
+    # Each size runs on one core. BLAS threads would spin against each other on a busy machine.
     with Bar(len(points), f"{table}, {series}") as bar, threadpool_limits(1, "blas"):
 
         def store(point: Point) -> None:
@@ -109,7 +104,7 @@ def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: i
     curves = recipe.curves(size / recipe.dimension)
     settings = [{"time": np.inf} | curve for curve in curves.values()]
     arguments: dict[str, Any] = {name: [s[name] for s in settings] for name in settings[0]}
-    found = simulate(
+    simulation = simulate(
         recipe.activation,
         **arguments,
         inputs=recipe.dimension if images is None else images,
@@ -117,7 +112,7 @@ def _curves(recipe: WidthSweep | SampleSweep, images: np.ndarray | None, size: i
         repeats=recipe.repeats,
         seed=recipe.seed,
     )
-    means, errors = map(Errors.by_name, found)
+    means, errors = simulation.mean.by_name(), simulation.standard_error.by_name()
     return [
         {"curve": curve, **_columns({name: (means[name][i], errors[name][i]) for name in means})}
         for i, curve in enumerate(curves)
@@ -129,9 +124,9 @@ def _members(recipe: WidthSweep, size: int) -> Rows:
     setting = recipe.activation, size / recipe.dimension, recipe.psi2, recipe.ridge, 1, recipe.noise
     seeds = np.random.SeedSequence(recipe.seed).generate_state(max(2, recipe.repeats // 2)).tolist()
     draws = (draw_readout(*setting, inputs=recipe.dimension, trials=8, seed=s) for s in seeds)
-    found = [decompose(*draw, loss="squared_error", unbiased=True) for draw in draws]
+    results = [decompose(*draw, loss="squared_error", unbiased=True) for draw in draws]
     names = "risk", "bias", "variance", "diversity", "ensemble_bias", "ensemble_variance"
-    terms = {name: _mean([getattr(result, name) for result in found]) for name in names}
+    terms = {name: _mean([getattr(result, name) for result in results]) for name in names}
     return [{"curve": "K = 1", **_columns(terms)}]
 
 
@@ -151,29 +146,31 @@ def _networks(
     recipe: SampleSweep, images: np.ndarray | None, activation: str, decay: float, size: int
 ) -> Rows:
     """The students' errors. `curve` is the step."""
-    found = teacher_student(
+    steps = recipe.steps[-1:] if decay else recipe.steps  # with decay, only the end is drawn
+    snapshots = teacher_student(
         activation,
         samples=size,
         width=recipe.width,
         depth=recipe.depth,
         noise=recipe.network_noise,
         weight_decay=decay,
-        steps=(steps := recipe.steps[-1:] if decay else recipe.steps),
+        steps=steps,
         inputs=recipe.dimension if images is None else images,
         repeats=min(max(20 * recipe.dimension // size, 1), 8),  # small sets scatter, and are cheap
         seed=recipe.seed,
     )
     return [
-        {"curve": step, "parameters": found.parameters}
+        {"curve": step, "parameters": snapshots.parameters}
         | _columns({"test_error": _mean(single), "ensemble_error": _mean(ensemble)})
-        for step, single, ensemble in zip(steps, found.test_error.T, found.ensemble_error.T)
+        for step, single, ensemble in zip(steps, snapshots.test_error.T, snapshots.ensemble_error.T)
     ]
 
 
-def _mean(values: Any) -> tuple[float, float]:
+def _mean(values: list[float] | np.ndarray) -> tuple[float, float]:
     """The mean and its standard error."""
     count = len(values)
-    return np.mean(values), np.std(values, ddof=1) / count**0.5 if count > 1 else np.nan
+    error = np.std(values, ddof=1) / count**0.5 if count > 1 else np.nan
+    return float(np.mean(values)), float(error)
 
 
 def _columns(terms: dict[str, tuple[float, float]]) -> dict[str, float]:

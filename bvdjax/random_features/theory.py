@@ -89,7 +89,7 @@ def best_ridge(
         `inf` where predicting zero is best.
 
     Example:
-        Endless linear features are ridge regression, which wants `noise / (signal psi2)`:
+        Infinitely many linear features are ridge regression, best at `noise / (signal psi2)`:
 
         >>> from bvdjax import random_features as rf
         >>> print(rf.best_ridge("linear", psi1=1e9, psi2=4, noise=3).round(3))
@@ -104,7 +104,7 @@ def best_ridge(
         return combine(*_responses(sigma, psi1, psi2, w), *levels).test_error
 
     # Each w is the root for some ridge, so searching w needs no solver inside the search.
-    # One coarse scan finds the valley, and ever finer ones its floor.
+    # One coarse scan brackets the minimum, and ever finer ones close in on it.
     w = np.zeros(psi1.shape)
     finer = [np.linspace(-2, 2, 5) / 2**halvings for halvings in range(25)]
     for offsets in [np.linspace(-40, 40, 41), *finer]:

@@ -126,8 +126,9 @@ class JaxReader:
 
     def _rows_per_batch(self, count: int, footprint: Footprint) -> int:
         fitting = min(self._batch_bytes // self._row_bytes(footprint), self._batch_rows)
-        needed = max(1 << (count - 1).bit_length(), LEAST_ROWS)
-        return min(1 << (max(fitting, 1).bit_length() - 1), needed)
+        rounded_down = 2 ** (max(fitting, 1).bit_length() - 1)  # to a power of two
+        rounded_up = 2 ** (count - 1).bit_length()
+        return min(rounded_down, max(rounded_up, LEAST_ROWS))
 
     @property
     def _stays_on_device(self) -> bool:

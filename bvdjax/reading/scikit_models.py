@@ -149,7 +149,7 @@ class ScikitReader:
     def _for_each_trial(
         self, function: Callable[[Estimator, Table], Result], x: Table, rows: np.ndarray
     ) -> list[Result]:
-        """The function's result for each estimator on these rows, a trial to a core."""
+        """The function's result for each estimator on these rows, with one trial on each core."""
         threads, config = min(devices.cores(), self.trials), sklearn.get_config()
         inner_threads = devices.cores() // threads
 

@@ -91,7 +91,7 @@ def classes_in(y: ArrayLike, weights: ArrayLike, known: Classes = ()) -> Classes
             f"y has shape {y.shape}, but a classifier needs one label for each row. For several "
             "labels, train on one at a time, or fit a regressor."
         )
-    labels = set(y.ravel()[_counts(weights, len(y))].tolist()) - {IGNORED_LABEL}
+    labels = set(y.ravel()[_has_weight(weights, len(y))].tolist()) - {IGNORED_LABEL}
     are_whole = all(isinstance(label, int | float) and label % 1 == 0 for label in labels)
     if not (are_whole or all(isinstance(label, str) for label in labels)):
         raise ValueError(
@@ -106,7 +106,7 @@ def classes_in(y: ArrayLike, weights: ArrayLike, known: Classes = ()) -> Classes
     return [*known, *sorted(labels - set(known))]
 
 
-def _counts(weights: ArrayLike, rows: int) -> np.ndarray:
+def _has_weight(weights: ArrayLike, rows: int) -> np.ndarray:
     """Which rows have weight. Weights of a wrong shape are refused later, with the other checks."""
     weights = checks.as_numpy("weights", weights)
     return weights != 0 if weights.shape == (rows,) else np.ones(rows, bool)

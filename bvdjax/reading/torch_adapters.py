@@ -44,7 +44,8 @@ class AdapterFinder:
         adapters: dict[Place, list[Adapter]] = {}
         for index in self._downs:
             down, up = self._calls[index : index + 2]
-            neighbours = [i for i in alone if i < index][-1:] + [i for i in alone if i > index][:1]
+            before, after = [i for i in alone if i < index], [i for i in alone if i > index]
+            neighbours = before[-1:] + after[:1]
             for base in (self._calls[i] for i in neighbours):
                 if (base.inputs, base.result) == (down.inputs, up.result):
                     adapters.setdefault(base.place, []).append(Adapter(down.place, up.place))

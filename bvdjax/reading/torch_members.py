@@ -49,7 +49,8 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
             result = layer.apply(layer.inputs)
         torch.set_grad_enabled(True)
         tags[place] = result.new_zeros((), requires_grad=True)
-        finder.note(place, layer, result := result + tags[place])
+        result = result + tags[place]
+        finder.note(place, layer, result)
         return result
 
     with torch.no_grad():
@@ -138,7 +139,8 @@ class Head(NamedTuple):
 
 def measure_head(trial: Trial, row: Inputs, last: AdaptedLayer) -> Head:
     """Measure what follows the last layer, by setting its result on one row to zero."""
-    downs, ups = ([adapter[end] for adapter in last.adapters] for end in (0, 1))
+    downs = [adapter.down for adapter in last.adapters]
+    ups = [adapter.up for adapter in last.adapters]
     results, positions = {}, {}
 
     def zeroed(place: Place, layer: LinearCall) -> torch.Tensor:
@@ -147,7 +149,8 @@ def measure_head(trial: Trial, row: Inputs, last: AdaptedLayer) -> Head:
                 "The model ends in a convolution that is wider than 1 x 1 or has groups, so it has "
                 "no last linear layer. End it in a 1 x 1 convolution or an nn.Linear."
             )
-        shape = layer.units_last(result := layer.apply(layer.inputs)).shape
+        result = layer.apply(layer.inputs)
+        shape = layer.units_last(result).shape
         torch.set_grad_enabled(True)
         results[place] = result.new_zeros(len(layer.weight), requires_grad=True)
         positions[place] = math.prod(shape[:-1])
@@ -238,7 +241,7 @@ def _check(
 
 
 def earlier_units(trial: Trial, x: Inputs, earlier: AdaptedLayer, head: Place) -> torch.Tensor:
-    """The units that enter the layer at `place` as members, `[member, row, *tokens, output]`.
+    """The units that enter the `earlier` layer as members, `[member, row, *tokens, output]`.
 
     Member `j` is `m h_j J_j + z - J h`, where `J` is the Jacobian of the outputs `z` with respect
     to the `m` units `h`. A unit that has positions, such as a channel, is summed over them.

@@ -44,7 +44,7 @@ class Trial:
         self._output, self._logits = output, logits
         self._own = _tensors(self._module)
         self._state = _fitted(self._module, weights) if isinstance(weights, Mapping) else {}
-        first = next(iter((self._own or {"": torch.zeros(())}).values()))
+        first = next(iter(self._own.values()), torch.zeros(()))
         if first.is_meta and self._state:
             first = next(iter(self._state.values()))
         self.device = first.device
@@ -74,7 +74,11 @@ class Trial:
     def __call__(self, x: Inputs) -> torch.Tensor:
         """The chosen output on a batch."""
         x = map_tensors(self._as_input, x)
-        args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
+        args: tuple[Inputs, ...]
+        if isinstance(x, dict):
+            args, kwargs = (), x
+        else:
+            args, kwargs = (x if isinstance(x, tuple) else (x,)), {}
         watch = LogitsWatch()
         with watch if self._logits else contextlib.nullcontext():
             outputs = torch.func.functional_call(self._module, self._running, args, kwargs)
@@ -191,7 +195,7 @@ def _fitted(module: torch.nn.Module, state: Mapping[str, object]) -> State:
                 f"{tuple(own[name].shape)}. Pass the model that these weights were trained in."
             )
         fitted[first_name[id(own[name])]] = tensor
-    for name in expected.keys() & first_name.values() - fitted.keys():
+    for name in expected.keys() & (first_name.values() - fitted.keys()):
         if not _is_frozen(module, name):
             raise ValueError(
                 f"A state dict lacks {name!r}. Pass whole state dicts, buffers included. Only "

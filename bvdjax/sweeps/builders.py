@@ -14,16 +14,16 @@ from bvdjax.sweeps.recipe import Recipe
 from bvdjax.types import UserModel
 
 REQUIRED = inspect.Parameter.empty
-LEAST_SPREAD = 0.25  # of targets, which the first outputs swamp if it is less
-MOST_OFFSET = 5  # spreads between 0 and the mean of the targets
+# A network's outputs are rescaled if the targets' standard deviation is under LEAST_SPREAD, or if
+# their mean is over MOST_OFFSET deviations from 0.
+LEAST_SPREAD = 0.25
+MOST_OFFSET = 5
 
 
 def network(recipe: Recipe, outputs: int, width: int) -> Network:
     """The recipe's network at one width."""
-    kind, dtype = (
-        recipe.parameterization,
-        "bfloat16" if recipe.precision == "bfloat16" else "float32",
-    )
+    kind = recipe.parameterization
+    dtype = "bfloat16" if recipe.precision == "bfloat16" else "float32"
     if recipe.network != "mlp":
         pooled = recipe.network == "cnn_pooled"
         return CNN(width=width, pooled=pooled, outputs=outputs, parameterization=kind, dtype=dtype)
@@ -63,6 +63,7 @@ class Builder:
 
     @property
     def is_fixed(self) -> bool:
+        """Whether it is one JAX model, the same at every point."""
         given = self.given
         return not (inspect.isfunction(given) or is_estimator(given)) and is_model(given)
 

@@ -88,7 +88,8 @@ def _for_comparison(
 ) -> dict[str, float]:
     """What the best constant scores on the test set, and the risk in the target's own units."""
     loss = trials.loss
-    y, weights = test_targets[0].reshape(test_targets[1].size, -1), test_targets[1].ravel()
+    y, weights = test_targets
+    y, weights = y.reshape(weights.size, -1), weights.ravel()
     row = {"constant_risk": loss.constant_loss(y, weights)}
     if trials.classifies:
         labels = y[:, 0] if y.shape[1] == 1 else y.argmax(1)
@@ -107,10 +108,10 @@ def measured(measure: Measure, trials: Trials, data: Dataset) -> dict[str, float
     ]
     if len(required) > 2:
         row = measure(trials, data, dict(trials.point))
+    elif "point" in parameters:
+        row = measure(trials, data, point=dict(trials.point))
     else:
-        row = measure(
-            trials, data, **({"point": dict(trials.point)} if "point" in parameters else {})
-        )
+        row = measure(trials, data)
     if not isinstance(row, Mapping) or not all(map(_is_number, row.values())):
         raise ValueError(f"measure returned {row!r}. Return a dict with a number for each column.")
     if taken := set(row) & {*RESERVED, *trials.point}:

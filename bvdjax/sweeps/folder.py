@@ -55,7 +55,7 @@ class RunFolder:
 
     @contextmanager
     def opening(self, new: Manifest, device: str) -> Iterator[Manifest]:
-        """The stored manifest, or else `new`, to check and extend. It is written back afterwards."""
+        """The stored manifest, or else `new`, to check and extend. It is then written back."""
         # Look for these files first: a job that starts now writes the manifest before them.
         strays = [
             self.table("results"),

@@ -31,10 +31,8 @@ class GivenData(Dataset):
         columns = checks.column_names(self.x_train)
         x_test = checks.in_column_order(self.x_test, columns, "x_test")
         y_test = checks.in_column_order(self.y_test, checks.column_names(self.y_train), "y_test")
-        y_train, y_test = (
-            checks.as_numpy("y_train", self.y_train),
-            checks.as_numpy("y_test", y_test),
-        )
+        y_train = checks.as_numpy("y_train", self.y_train)
+        y_test = checks.as_numpy("y_test", y_test)
         if y_test.shape[:1] != (count_rows(x_test),) or y_test.shape[1:] != y_train.shape[1:]:
             raise ValueError(
                 f"x_test has {count_rows(x_test)} rows, y_test the shape {y_test.shape} and "

@@ -111,10 +111,12 @@ def _entry(
     stored = next((p for p in manifest.points if is_at(p["cells"] | _cells(new_axes), cells)), None)
     if stored is None:
         return {"name": point.name, "cells": cells, "values": plain, "settled": settled}
-    then, now = (
-        {a: comparable(cell(side[a])) if a in side else "your own code" for a in cells}
-        for side in (stored["values"] | {a: v for a, v in new_axes.items() if is_plain(v)}, plain)
-    )
+
+    def spelt_out(side: Json) -> dict[str, str]:
+        return {a: comparable(cell(side[a])) if a in side else "your own code" for a in cells}
+
+    stored_plain = stored["values"] | {a: v for a, v in new_axes.items() if is_plain(v)}
+    then, now = spelt_out(stored_plain), spelt_out(plain)
     reasons = differences(then, now) or differences(stored.get("settled", settled), settled)
     folder.refuse([f"at {point}, {reason}" for reason in reasons])
     return stored
@@ -154,6 +156,11 @@ def _manifest(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Man
         about_data["path"] = plans[0].recipe.dataset
     arguments = {k: v for k, v in study.arguments.items() if k not in CODE_AXES} | study.options
     by_hardware = "precision" in automatic and recipe["precision"]
+    digests = {}
+    for settings, plan in zip(settled, plans):
+        # Files on an axis may share a name, so they go by their paths.
+        dataset = plan.values.get("dataset", settings["dataset"])
+        digests[data_key(settings | {"dataset": dataset})] = plan.data.digest
     return Manifest(
         kind="double_descent",
         name=name or data.name,
@@ -164,12 +171,7 @@ def _manifest(name: str, study: Study, axes: Axes, plans: Sequence[Plan]) -> Man
         pinned={"precision": recipe["precision"]} if by_hardware else {},
         code=sorted({code for plan in plans for code in plan.code}),
         arguments={argument: _summed_up(value) for argument, value in arguments.items()},
-        digests={  # files on an axis may share a name, so they go by their paths
-            data_key(
-                one | {"dataset": plan.values.get("dataset", one["dataset"])}
-            ): plan.data.digest
-            for one, plan in zip(settled, plans)
-        },
+        digests=digests,
     )
 
 

@@ -21,6 +21,8 @@ from bvdjax.types import ArrayLike, Inputs, UserModel
 
 @dataclasses.dataclass(frozen=True)
 class KeptWeights:
+    """The weights of a run's finished points, for `Run.trials` and `Run.evaluate`."""
+
     location: WeightsLocation
     results: pd.DataFrame
     recipe: Json
@@ -40,6 +42,7 @@ class KeptWeights:
         return finished
 
     def the_point(self, values: Mapping[str, object]) -> Json:
+        """The one finished point with these values."""
         first, *others = self.matching(values)
         for axis, value in first["cells"].items():
             if any(other["cells"][axis] != value for other in others):

@@ -93,9 +93,11 @@ def axis_values(axis: str, values: object) -> dict[Cell, object]:
         raise ValueError(f"over has {values!r} for {axis}. Give it a list of values.")
     named = isinstance(values, Mapping)
     by_cell: dict[Cell, object] = {}
-    for label, value in values.items() if isinstance(values, Mapping) else ((v, v) for v in values):
-        if getattr(value, "ndim", None) == 0:
-            label, value = label if named else value.item(), value.item()
+    labelled = values.items() if isinstance(values, Mapping) else ((v, v) for v in values)
+    for label, value in labelled:
+        if getattr(value, "ndim", None) == 0:  # a NumPy or JAX scalar
+            value = value.item()
+            label = label if named else value
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         written = cell(label)
         alike = (other for known, other in by_cell.items() if is_same_cell(known, written))

@@ -71,8 +71,8 @@ class Recipe(Training):
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed.
 
-        A preset's rate suits only its own loss and the built-in data, and its label corruption is
-        no part of yours. Unless you set them, they go when the loss or the data does.
+        A preset's rate is unset under another loss, target or your own data, and its label
+        corruption is set to 0 on your own data. Values that you have given are kept.
         """
         recipe = super().replace(**changes)
         if self.preset is None:
@@ -98,10 +98,11 @@ class Recipe(Training):
 SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe) if "help" in field.metadata)
 
 
-def _several(values: Any) -> tuple[Any, ...]:
-    return (
-        tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
-    )
+def _several(values: object) -> tuple[object, ...]:
+    """One value, or several, as a tuple."""
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return tuple(values)
+    return (values,)
 
 
 class Preset(NamedTuple):

@@ -57,8 +57,8 @@ class Run:
     directory: Path | None
     kind: str
     name: str
-    recipe: dict[str, Any]
-    data: dict[str, Any]
+    recipe: Json
+    data: Json
     environments: list[dict[str, str]]
     tables: dict[str, pd.DataFrame]
     axes: list[str] = dataclasses.field(default_factory=lambda: ["width"])

@@ -1,13 +1,13 @@
 """What a call of `sweep` asks for, and the one place where it is resolved into a job per point."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bvdjax import checks, devices
 from bvdjax.data.dataset import Dataset
-from bvdjax.data.load import load_dataset
+from bvdjax.data.load import TestData, load_dataset
 from bvdjax.estimators.losses import LOSSES, Loss, get_loss
 from bvdjax.models import examples
 from bvdjax.reading.evaluate import is_estimator
@@ -25,7 +25,8 @@ from bvdjax.sweeps.recipe import (
     preset,
 )
 from bvdjax.trials.jobs import SGD_SETTINGS, STEP_SETTINGS, Job, make_job
-from bvdjax.types import UserModel
+from bvdjax.trials.train import refuse_unused
+from bvdjax.types import ArrayLike, UserModel
 
 CODE_AXES = ("optimizer", "augment", "penalty", "frozen")  # arguments of `train` that may be swept
 
@@ -61,7 +62,7 @@ def base_recipe(
     return preset(recipe, **changes)
 
 
-def as_dataset(data: Dataset | tuple[Any, ...] | None) -> Dataset | None:
+def as_dataset(data: Dataset | tuple[ArrayLike, ...] | None) -> Dataset | None:
     if data is None or isinstance(data, Dataset):
         return data
     if not isinstance(data, tuple | list) or len(data) != 4:
@@ -87,7 +88,7 @@ class Study:
     builder: Builder | None
     arguments: Json
     options: Json
-    _datasets: dict[tuple[Any, ...], Dataset] = dataclasses.field(default_factory=dict)
+    _datasets: dict[Hashable, Dataset] = dataclasses.field(default_factory=dict)
 
     def axes(self, over: Mapping[str, object]) -> Axes:
         """The widths, if the model has one, and then the axes of `over`."""
@@ -148,8 +149,7 @@ class Study:
         changes = {k: v for k, v in values.items() if k in SETTINGS and k not in keywords}
         arguments = self.arguments | {k: v for k, v in values.items() if k in CODE_AXES}
         if self.data is not None:
-            for name in set(DATA_SETTINGS) & {*self.given, *changes}:
-                raise ValueError(f"{name}= has no effect beside your own data. Leave one out.")
+            refuse_unused({*self.given, *changes}, DATA_SETTINGS, "data")
         recipe = self.recipe.replace(**changes)
         model = self.builder.build(keywords) if self.builder else None
         if is_estimator(model):
@@ -234,7 +234,7 @@ class Study:
         return self._datasets[key]
 
 
-def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Dataset:
+def dataset_of(recipe: Recipe, data_dir: str | Path | None, test: TestData = None) -> Dataset:
     """The recipe's data, with its targets in the form that its loss takes."""
     return load_dataset(
         recipe.dataset,
@@ -244,7 +244,7 @@ def dataset_of(recipe: Recipe, data_dir: str | Path | None, **more: Any) -> Data
         drop=recipe.drop,
         categorical=recipe.categorical,
         numeric=recipe.numeric,
-        **more,
+        test=test,
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from bvdjax.sweeps import identity
 from bvdjax.sweeps.builders import Builder
 from bvdjax.sweeps.columns import Measure
 from bvdjax.sweeps.folder import RunFolder
-from bvdjax.sweeps.formats import Manifest, read_manifest
+from bvdjax.sweeps.formats import Json, Manifest, read_manifest
 from bvdjax.sweeps.opening import opening_lines
-from bvdjax.sweeps.points import Axes, Point, combinations, stored_values
+from bvdjax.sweeps.points import Axes, Cell, Point, combinations, stored_values
 from bvdjax.sweeps.recipe import SETTINGS, Recipe
 from bvdjax.sweeps.runner import work_through
 from bvdjax.sweeps.stages import Stages
@@ -42,7 +42,7 @@ OPTION_DEFAULTS = {"depth": 1, "per_example": False, "per_member": False, "unbia
 def sweep(
     recipe: str | Recipe | None = None,
     *,
-    over: Mapping[str, Any] | None = None,
+    over: Mapping[str, Iterable[object]] | None = None,
     out: str | Path | None = None,
     model: UserModel = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -149,7 +149,7 @@ def sweep(
     )
 
 
-def _values(axes: Axes, cells: Mapping[str, Any]) -> dict[str, object]:
+def _values(axes: Axes, cells: Mapping[str, Cell]) -> dict[str, object]:
     return {axis: axes[axis][written] for axis, written in cells.items()}
 
 
@@ -197,7 +197,7 @@ def _finished_run(folder: RunFolder) -> Run:
     if jax.process_count() == 1:
         return load_run(folder.directory)
 
-    def as_json() -> dict[str, Any]:
+    def as_json() -> Json:
         run = load_run(folder.directory)
         tables = {name: table.to_dict("list") for name, table in run.tables.items()}
         return vars(run) | {"directory": None, "tables": tables, "_location": None}

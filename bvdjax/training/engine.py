@@ -99,7 +99,8 @@ class Engine:
         """Train one chunk, whose trials have made this many passes, to its end."""
         program = self.program(len(trials), numbers)
         total = int(numbers.epochs) + self.loop.extra_passes
-        filled = [*trials, *[trials[-1]] * (-len(trials) % jax.local_device_count())]
+        repeats = -len(trials) % jax.local_device_count()  # so that the devices get equal shares
+        filled = list(trials) + [trials[-1]] * repeats
         states, assignments = jax.device_put(
             jax.tree.map(lambda *leaves: np.stack(leaves), *filled), sharding.shardings()[0]
         )

@@ -61,5 +61,5 @@ def _select(paths: list[str], frozen: Frozen) -> list[bool]:
 
 
 def _is_under(path: str, prefix: str) -> bool:
-    """By whole names, so that `Dense_1` leaves `Dense_10` alone."""
+    """Whether the path starts with these whole names, so that `Dense_1` misses `Dense_10`."""
     return f"{path}/".startswith(f"{prefix.strip('/')}/")

@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 
 from bvdjax.types import PyTree
 
-Json = TypeVar("Json")
+Result = TypeVar("Result")
 
 WAIT_MILLISECONDS = 14 * 24 * 3600 * 1000  # one host may have resumed finished, and another not
 _meetings = itertools.count()
@@ -67,8 +67,8 @@ def pooled(mine: list[PyTree], trials: int) -> PyTree:
     )
 
 
-def by_leader(action: Callable[[], Json]) -> Json:
-    """Run `action` on the first process alone, and give all its JSON result or its refusal."""
+def by_leader(action: Callable[[], Result]) -> Result:
+    """Run `action` on the first process alone. Every process gets its JSON result, or its error."""
     if jax.process_count() == 1:
         return action()
     try:

@@ -24,8 +24,8 @@ STEP_STREAM = 2**16  # added to a step's number before it is folded into the epo
 class Loop:
     """Everything about training that shapes the compiled program.
 
-    A pass is an epoch. A full batch's loss belongs to the weights before its update, so there one
-    more pass judges the last weights.
+    A pass is an epoch. A full batch's loss is that of the weights before the update, so full-batch
+    training makes one more pass, to get the loss of the last weights.
 
     Attributes:
         updater: The user's optimiser, or `None` for the paper's SGD.

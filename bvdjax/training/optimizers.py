@@ -18,7 +18,7 @@ def paper_sgd(rate: Array, numbers: Numbers) -> optax.GradientTransformationExtr
     """SGD with momentum and weight decay, at a rate that is constant within each epoch."""
 
     def schedule(step: jax.Array) -> jax.Array:
-        middle = step.astype(jnp.float32) + 0.5  # which no rounding moves into another epoch
+        middle = step.astype(jnp.float32) + 0.5  # so that rounding cannot change the epoch
         epoch = (middle / numbers.schedule_epoch).astype(jnp.int32)
         warm = jnp.minimum((epoch + 1).astype(jnp.float32) / jnp.maximum(numbers.warmup, 1), 1)
         cuts = jnp.maximum(epoch - numbers.warmup, 0) // numbers.decay_every
@@ -32,13 +32,13 @@ def paper_sgd(rate: Array, numbers: Numbers) -> optax.GradientTransformationExtr
             grads = _clipped(grads, longest / rate)
         grads = optax.tree.add_scale(grads, numbers.weight_decay, params)
         updates, after = sgd.update(grads, state, params)
-        return updates, optax.tree.cast_like(after, state)  # bfloat16 weights keep such a momentum
+        return updates, optax.tree.cast_like(after, state)  # bfloat16 momentum stays bfloat16
 
     return optax.GradientTransformationExtraArgs(sgd.init, update)
 
 
 def _clipped(grads: PyTree, most: jax.Array) -> PyTree:
-    largest = jnp.maximum(optax.tree.norm(grads, "inf"), 1)  # whose square might overflow
+    largest = jnp.maximum(optax.tree.norm(grads, "inf"), 1)  # divided out, or squares overflow
     norm = largest * optax.tree.norm(optax.tree.scale(1 / largest, grads))
     return optax.tree.scale(jnp.minimum(most / norm, 1), grads)
 
@@ -135,7 +135,7 @@ def _holding_slow_weights(
 
 
 def _is_not_about_lookahead(record: logging.LogRecord) -> bool:
-    """Lookahead remarks on being started from the fast weights alone, which is as we mean it."""
+    """Drops Lookahead's warning that it was given only the fast weights, which is intended."""
     return "only fast parameters were passed to lookahead init" not in str(record.msg)
 
 

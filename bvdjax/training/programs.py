@@ -187,10 +187,9 @@ def _value(value: object) -> Hashable:
         return _structure(value), _value(getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(_value(item) for item in value)
-    if isinstance(value, float | np.generic | np.ndarray | jax.Array) or hasattr(
-        value, "__array__"
-    ):
-        keys = isinstance(value, jax.Array) and is_key(value)
-        array = np.asarray(jax.random.key_data(value) if keys else value)  # type: ignore[arg-type]
+    if isinstance(value, jax.Array) and is_key(value):
+        value = jax.random.key_data(value)
+    if isinstance(value, float | jax.Array) or hasattr(value, "__array__"):
+        array = np.asarray(value)
         return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
     return value if isinstance(value, Hashable) else object()  # an object() equals nothing else

@@ -30,7 +30,7 @@ Pilot: TypeAlias = Callable[[Sequence[float], float], Sequence[float]]
 
 
 class Result(NamedTuple):
-    """How one pilot ended."""
+    """How one pilot run ended."""
 
     rate: float
     loss: float

@@ -1,4 +1,4 @@
-"""Training every trial to its end, and again at a lower rate if ours was too high."""
+"""Training every trial to its end, and again at a lower rate if the one we chose was too high."""
 
 import collections
 import functools
@@ -35,7 +35,9 @@ def assignment(loop: Loop, draws: Draws, trial: int, rate: float | None) -> Assi
 
 
 class Supervisor:
-    """What is held only while training runs: the first weights, and the data on the devices.
+    """Finds the rate, trains every trial, and starts again if the rate fails.
+
+    It exists only while training runs, since it holds the first weights and the devices' data.
 
     Args:
         start: `Loop.start`, as a program.
@@ -135,7 +137,8 @@ class Supervisor:
             patience=np.array(NEVER, np.int32),
         )
         size = min(self._engine.capacity, len(self._mine))  # as in training, to share its program
-        tried = [*candidates, *[candidates[-1]] * size][:size]
+        tried = list(candidates[:size])
+        tried += [candidates[-1]] * (size - len(tried))  # fill the chunk
         trials = [(self._first_state, assignment(self._loop, self._draws, 0, r)) for r in tried]
         (last,) = collections.deque(self._engine.stretches(trials, self._shared, short), maxlen=1)
         diverged = np.asarray(last.states.outcome.diverged)[:size]

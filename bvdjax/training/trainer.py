@@ -31,7 +31,7 @@ from bvdjax.training.supervisor import Supervisor, assignment
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel, Variables
 
 STRETCH = 1.5  # seconds on the device between looks at the clock, the progress bar and Ctrl-C
-MASK_FROM = 0.75  # the subsample from which sharing the inputs repays the rows that it wastes
+MASK_FROM = 0.75  # from this subsample on, masking all the rows is faster than gathering a subset
 FLOPS_PER_BYTE = 25  # the elementwise work on a byte of activations, in a matrix product's flops
 FLOPS_PER_ROW = 4000  # likewise for shuffling a row, gathering it and taking its loss
 
@@ -42,7 +42,8 @@ class Trainer:
     The arguments are those of `train`, and:
 
     Args:
-        back_off: Whether the rate is ours to change. By default it is if `training` has none.
+        back_off: Whether to search for a rate, and lower it if training fails. By default only if
+            `training` has no rate.
 
     Attributes:
         training: The settled settings. After `run` they hold the `learning_rate` and `max_step`
@@ -166,7 +167,7 @@ class Trainer:
             data = self._as_stored(self.x), self._validation
             supervisor = Supervisor(self.engine, self.draws, self._start, self._numbers(), *data)
             check_head(self.model, supervisor.first_variables(), examples.take(self.x, slice(8)))
-            devices.float64_devices()  # fails now, not after training, if JAX was denied the host
+            devices.float64_devices()  # if JAX may not use the CPU, fail before training
             in_flight = min(self.engine.capacity * self.engine.layout.threads, len(self._mine)) + 1
             checkpoints.require(self.outcome_bytes + in_flight * nbytes(self._state_shapes))
             outcome, choice = supervisor.train(

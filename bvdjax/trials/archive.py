@@ -14,6 +14,8 @@ FORMAT = 2
 
 
 class Archive(NamedTuple):
+    """The contents of one file: JSON, and arrays by name."""
+
     description: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
@@ -27,7 +29,7 @@ class Archive(NamedTuple):
 
 
 def write(path: Path, archive: Archive) -> None:
-    """An array that repeats along an axis without taking memory is stored just once."""
+    """Write the file. A broadcast axis, such as the trials of a frozen weight, is stored once."""
     layouts = {name: (a.dtype.name, a.shape) for name, a in archive.arrays.items()}
     description = {"format": FORMAT, **archive.description, "layouts": layouts}
     contents: dict[str, Any] = {

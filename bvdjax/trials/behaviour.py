@@ -23,7 +23,7 @@ Signature: TypeAlias = dict[str, Any]
 TOLERANCE = 3e-4
 GRADIENT_TOLERANCE = 1e-2  # rounding can flip a ReLU, which moves a gradient more than an output
 SIXTEEN_BIT_TOLERANCE = 5e-2
-NUDGE = 1 + 1e-6  # which makes arguments round differently, and changes nothing else
+NUDGE = 1 + 1e-6  # arguments times this round differently, which shows how large rounding is
 NOISE_MARGIN = 5
 PERIOD = 8191  # of the random vectors that results are projected on
 OPTIMIZER_STEPS = 16, 1024  # the first ones, and how many more are spread over the whole training
@@ -37,6 +37,7 @@ def signature(function: Callable[..., PyTree], *arguments: PyTree) -> Signature:
 
 
 def same(a: Signature, b: Signature) -> bool:
+    """Whether two results differ by no more than rounding."""
     gap = np.abs(np.subtract([a["norm"], *a["projections"]], [b["norm"], *b["projections"]])).max()
     alike = (a["size"], a["tolerance"]) == (b["size"], b["tolerance"])
     noise = max(a.get("noise", 0), b.get("noise", 0))
@@ -93,7 +94,7 @@ def _of_optimizer_on(
     counts = np.union1d(np.arange(first), np.linspace(0, updates - 1, later)).astype(np.int32)
     rng = np.random.RandomState(0)
     mixed = 10.0 ** rng.permutation(np.linspace(-6, 3, len(counts)))
-    wobble = rng.uniform(0.2, 2, len(counts))  # without which Adam's b1 and b2 would not show
+    wobble = rng.uniform(0.2, 2, len(counts))  # constant gradients would hide Adam's b1 and b2
     sizes = np.stack([mixed, *(size * wobble for size in GRADIENT_SIZES)]).astype(np.float32)
 
     def probe(params: PyTree, direction: PyTree) -> dict[str, PyTree]:

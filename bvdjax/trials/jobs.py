@@ -14,6 +14,7 @@ from bvdjax.training.checkpoints import Checkpoints
 from bvdjax.training.draws import Draws
 from bvdjax.training.ledger import Report
 from bvdjax.training.settings import Training
+from bvdjax.training.supervisor import STALLED
 from bvdjax.training.trainer import Trainer
 from bvdjax.trials import behaviour
 from bvdjax.trials.behaviour import Signature
@@ -113,6 +114,8 @@ def _estimator_job(
 
 
 class JaxJob:
+    """A `Job` for a JAX model. The arguments are those of `make_job`."""
+
     def __init__(
         self,
         model: UserModel,
@@ -180,7 +183,7 @@ class JaxJob:
 
 
 def reporter(
-    job: Job, bar: Bar, callback: Callback | None, point: dict[str, Any]
+    job: Job, bar: Bar, callback: Callback | None, point: Mapping[str, object]
 ) -> Callable[[Report], None]:
     """A function that passes a job's reports on to the bar and to the user's callback."""
     furthest: float | None = None
@@ -199,8 +202,9 @@ def reporter(
 
 
 def warn_of_poor_training(trials: Trials, constant_loss: float, where: str = "") -> None:
+    """Warn if trials diverged, came out all the same, or mostly learnt nothing."""
     losses = trials.train_loss
-    stuck = (losses > 0.995 * constant_loss).sum() if constant_loss else 0
+    stuck = (losses > STALLED * constant_loss).sum() if constant_loss else 0
     if isinstance(trials.variables, list):  # estimators may be meant to fit little, or all alike
         if not trials.diverged.any():
             return

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
@@ -59,7 +60,8 @@ class ScikitJob:
         y, weights = scikit_targets.estimator_targets(
             y, weights, self._loss, count_rows(self._x), self._classes
         )
-        self.draws = Draws(training, y, weights, len(self._classes or y[0, 0]), grid)
+        outputs = len(self._classes) if self._classes else y.shape[2]
+        self.draws = Draws(training, y, weights, outputs, grid)
         self.work = float(self.draws.trials)
         self._weights_name = None if np.isin(weights, (0, 1)).all() else _weights_name(estimator)
         self._unseeded = scikit_parameters.unset(estimator, "random_state")
@@ -84,7 +86,8 @@ class ScikitJob:
             first = fit(self._estimator, self._x, self._task(0), self._classes, self._loss.votes)
             self._fits[0] = first
             outputs = fine_outputs(first.model, self._spread(RECOGNISED_ROWS), self._classes)
-            centre = 0 if self._classes else self.draws.y.mean()  # or it would drown any change
+            # A large mean would hide changes, since the tolerance is relative.
+            centre = 0 if self._classes else self.draws.y.mean()
             aspects["predictions"] = behaviour.signature(lambda z: z, outputs - centre)
         return aspects
 
@@ -141,7 +144,7 @@ class ScikitJob:
     def _spread(self, count: int) -> ArrayLike:
         """Up to `count` rows from all over the pool."""
         rows = np.flatnonzero(self.draws.weights)
-        return copy_rows(self._x, rows[:: -(-len(rows) // count)])
+        return copy_rows(self._x, rows[:: math.ceil(len(rows) / count)])
 
     def _train_loss(self, one: Fit) -> float:
         rows, predicted = self._rows(one.trial), one.predicted

@@ -19,7 +19,7 @@ from bvdjax.types import ArrayLike
 
 @dataclasses.dataclass(frozen=True)
 class FittedEstimators:
-    """The `Weights` of scikit-learn estimators.
+    """What `JaxWeights` is to a JAX model, for scikit-learn estimators.
 
     Attributes:
         variables: Each trial's fitted estimator.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,22 +18,6 @@ from bvdjax.trials.archive import Archive
 from bvdjax.types import Inputs, PyTree, UserModel, Variables
 
 NETWORKS = {"MLP": MLP, "CNN": CNN}
-
-
-class Weights(Protocol):
-    """What training leaves of all trials, in whichever library."""
-
-    @property
-    def variables(self) -> PyTree:
-        """The kept weights, with trials on the first axis."""
-
-    def at(self, record: int) -> "Weights":
-        """With the weights of the `record`th recorded epoch as the kept ones."""
-
-    def reader(self, order: Sequence[int] | None = None) -> Reader:
-        """A reader of the trials, in this order."""
-
-    def archived(self) -> Archive: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,16 +37,19 @@ class JaxWeights:
     network: dict[str, Any] | None
 
     def at(self, record: int) -> Self:
+        """With the weights of the `record`th recorded epoch as the kept ones."""
         variables = jax.tree.map(lambda a: a[:, record], self.recorded)
         return dataclasses.replace(self, variables=variables)
 
     def reader(self, order: Sequence[int] | None = None) -> Reader:
+        """A reader of the trials, in this order."""
         variables = self.variables
         if order is not None:  # a stride of 0 marks frozen weights, which all trials share
             variables = jax.tree.map(lambda a: a[list(order)] if a.strides[0] else a, variables)
         return JaxReader(self.model, variables)
 
     def archived(self) -> Archive:
+        """What `Trials.save` stores of the weights."""
         rows, structure = jax.tree.flatten(self.probe)
         arrays = {f"probe/{index}": array for index, array in enumerate(rows)}
         for section, tree in ("variables", self.variables), ("recorded", self.recorded):
@@ -122,12 +109,13 @@ def described(model: UserModel) -> dict[str, Any] | None:
     return {"class": type(model).__name__, **fields, "dtype": jax.numpy.dtype(model.dtype).name}
 
 
-def by_path(tree: PyTree) -> dict[str, Any]:
+def by_path(tree: PyTree) -> dict[str, PyTree]:
+    """The leaves of a tree, under paths such as `params/output`."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
-def _probe(archive: Archive, layout: int | list[Any] | dict[str, Any]) -> Inputs:
+def _probe(archive: Archive, layout: PyTree) -> Inputs:
     """The probe rows, from their layout in JSON, where each array stands as its number."""
     if isinstance(layout, dict):
         return {name: _probe(archive, part) for name, part in layout.items()}
