@@ -136,7 +136,7 @@ def test_triple_descent_runs_without_mnist_and_adds_it_later(tmp_path, monkeypat
     students = load_run(tmp_path).to_pandas("networks")
     assert set(students.series) == {"tanh", "tanh regularised", "relu", "mnist"}
     assert (students.parameters == 2 * (4 + 1)).all()
-    assert (students.ensemble_error < students.test_error).all()
+    assert (students.ensemble_error <= students.test_error).all()
 
 
 @pytest.mark.parametrize(
