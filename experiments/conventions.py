@@ -20,7 +20,7 @@ def centred(readout: bvdjax.Readout) -> bvdjax.Readout:
 
 def conventions(trials: bvdjax.Trials, data: bvdjax.Dataset) -> dict[str, float]:
     """A `measure` for `sweep`: `centred_TERM` and `matched_TERM`, each with its `_se`."""
-    loss, pairs = trials.settings.loss, trials.settings.sampling == "halves"
+    loss, pairs = trials.settings.loss or data.loss, trials.settings.sampling == "halves"
     readout = trials.readout(data.x_test[:ROWS])
     if readout.bias is None:  # so that both estimates share one compilation
         readout = readout._replace(bias=np.zeros_like(readout.kernel[:, 0]))

@@ -1,40 +1,20 @@
-"""What changes when trials do not share an initialisation? The digits preset, both ways.
+"""What changes when trials do not share their initial weights? Digits with corrupt labels.
 
 usage: python -m experiments.initialisation [--trials=N] [--widths=8,32] [--redraw]
 """
 
-import bvdjax
-from bvdjax import plots
-from bvdjax.cli import flags
-from experiments.options import Options
+from experiments.conventions import conventions
+from experiments.hypotheses import NOISY, SEEDS, overview
+from experiments.options import Options, command
+
+SHARED = {"share": [("init", "noise"), ("noise",)]}
 
 
-def matched(trials: bvdjax.Trials, data: bvdjax.Dataset) -> dict[str, float]:
-    """The variance that is left once each trial's units are matched with the others'."""
-    readout = bvdjax.allocate(
-        trials.readout(data.x_test),
-        by="loss",
-        loss="cross_entropy",
-        prototype="mean",
-        method="optimal",
-    )
-    return {"matched_variance": bvdjax.decompose(readout, data.y_test, "cross_entropy").variance}
-
-
-@flags.plain_errors()
-def main(argv: list[str] | None = None) -> None:
-    options = Options(**flags.parse(argv, __doc__, Options))
-    recipe = bvdjax.preset("digits", trials=20, widths=(8, 16, 32, 64, 128))
-    runs = [
-        options.run("shared_init", recipe, measure=matched),
-        options.run("separate_init", recipe.replace(share=["noise"]), measure=matched),
-    ]
-    figure, axes = plots.panels(1, 2, sharey=True)
-    for run, ax in zip(runs, axes):
-        table = run.to_pandas()
-        ax.plot(table.width, table.matched_variance, ":", color="0.3", label="matched variance")
-        plots.bias_variance_diversity(run, ax)
-    options.save(figure, "initialisation", *runs)
+@command
+def main(options: Options) -> None:
+    recipe = NOISY.replace(widths=(8, 16, 32, 128))
+    run = options.run("initialisation", recipe, over=SHARED | SEEDS, measure=conventions)
+    options.save(overview(run, seed=0), "initialisation", run)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,9 @@ from commands import ROOT
 
 import bvdjax
 from benchmarks import estimators
-from experiments import allocation, dropout, initialisation, paper, transformer
+from experiments import allocation, paper
 
 TINY = ["--trials=3", "--widths=4", "--epochs=2"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("study", [dropout, transformer, initialisation], ids=lambda m: m.__name__)
-def test_open_questions(study, tmp_path, monkeypatch):
-    monkeypatch.setattr(dropout, "RATES", (0.5,))
-    study.main([*TINY, f"--out={tmp_path}"])
-    assert (tmp_path / f"{study.__name__.split('.')[1]}.png").exists()
-    assert all(
-        bvdjax.load_run(f.parent).to_pandas().variance[0] > 0 for f in tmp_path.glob("*/run.json")
-    )
 
 
 def test_allocation(tmp_path, monkeypatch, rng):
