@@ -4,6 +4,8 @@ A finding about diversity should survive centring. One about the units' bias or 
 survive matching, which keeps the diversity.
 """
 
+from typing import cast
+
 import numpy as np
 
 import bvdjax
@@ -20,7 +22,7 @@ def centred(readout: bvdjax.Readout) -> bvdjax.Readout:
 
 def conventions(trials: bvdjax.Trials, data: bvdjax.Dataset) -> dict[str, float]:
     """A `measure` for `sweep`: `centred_TERM` and `matched_TERM`, each with its `_se`."""
-    loss, pairs = trials.settings.loss or data.loss, trials.settings.sampling == "halves"
+    loss, pairs = cast(str, trials.settings.loss), trials.settings.sampling == "halves"
     readout = trials.readout(data.x_test[:ROWS])
     if readout.bias is None:  # so that both estimates share one compilation
         readout = readout._replace(bias=np.zeros_like(readout.kernel[:, 0]))
