@@ -23,20 +23,21 @@ class Options:
     out: str = flags.setting("runs", "The folder for the runs and the figure.")
     redraw: bool = flags.setting(False, "Only draw the runs stored there. Needs no data or GPU.")
 
-    def run(self, name: str, recipe: bvdjax.Recipe, **arguments: Any) -> bvdjax.Run:
+    def run(self, stem: str, recipe: bvdjax.Recipe, **arguments: Any) -> bvdjax.Run:
         """Sweep the recipe as the flags change it, or pick up where an earlier sweep stopped.
 
-        `arguments`, such as `over`, `model` and `measure`, go to `sweep`.
+        `stem` begins the folder's name. `arguments`, such as `over` and `measure`, go to `sweep`.
         """
         changes = {"trials": self.trials, "epochs": self.epochs}
         changes = {k: v for k, v in changes.items() if v not in (None, getattr(recipe, k))}
-        folder = Path(self.out, flags.default_folder(name, changes).name)
+        folder = Path(self.out, flags.default_folder(stem, changes).name)
         if self.redraw:
             return bvdjax.load_run(folder)
         if "epochs" in changes:
             changes |= _stretched(recipe, changes["epochs"] / recipe.epochs)
         recipe = recipe.replace(widths=self.widths or recipe.widths, **changes)
-        return bvdjax.sweep(recipe, out=folder, name=name, data_dir=self.data_dir, **arguments)
+        arguments.setdefault("name", stem)
+        return bvdjax.sweep(recipe, out=folder, data_dir=self.data_dir, **arguments)
 
     def save(self, figure: Figure, name: str, *runs: bvdjax.Run) -> None:
         """Caption the figure with its runs, write it, and print their tables."""
