@@ -6,11 +6,14 @@ shortens both schedules, so that their summed rates stay in about the paper's pr
 usage: python -m experiments.batches [--trials=N] [--widths=5,50] [--redraw]
 """
 
+from typing import Any
+
 import bvdjax
 from bvdjax import plots
 from experiments.options import Options, command
 
-SMALL = dict(subsample=0.03, trials=5, widths=(5, 10, 20, 50, 100, 300, 1000), precision="bfloat16")
+WIDTHS = (5, 10, 20, 50, 100, 300, 1000)
+SMALL: dict[str, Any] = {"subsample": 0.03, "trials": 5, "widths": WIDTHS, "precision": "bfloat16"}
 RECIPES = {
     "mini_batch": bvdjax.preset("mnist_corrupt_low", batch_size=150, steps=6000, **SMALL),
     "full_batch": bvdjax.preset("mnist", steps=1000, **SMALL),
