@@ -33,8 +33,8 @@ class Options:
         folder = Path(self.out, flags.default_folder(stem, changes).name)
         if self.redraw:
             return bvdjax.load_run(folder)
-        if "epochs" in changes:
-            changes |= _stretched(recipe, changes["epochs"] / recipe.epochs)
+        if self.epochs and "epochs" in changes:
+            changes |= _stretched(recipe, self.epochs / recipe.epochs)
         recipe = recipe.replace(widths=self.widths or recipe.widths, **changes)
         arguments.setdefault("name", stem)
         return bvdjax.sweep(recipe, out=folder, data_dir=self.data_dir, **arguments)

@@ -34,8 +34,8 @@ def main(options: Options) -> None:
 
     for name, recipe in RECIPES.items():
         key_points = recipe.replace(seed=1, widths=(key_width,))
-        over = {"subsample": KEY_SHARES[name]}
-        print(options.run(f"sample_wise_{name}_seed_1", key_points, over=over, measure=conventions))
+        keys = {"subsample": KEY_SHARES[name]}
+        print(options.run(f"sample_wise_{name}_seed_1", key_points, over=keys, measure=conventions))
 
 
 if __name__ == "__main__":
