@@ -50,7 +50,9 @@ def test_a_table_is_loaded_trained_on_and_decomposed():
     net = bvdjax.MLP(width=4, outputs=data.outputs)
     trials = bvdjax.train(net, data.x_train, data.y_train, loss=data.loss, **SETTINGS)
     own, plain = (
-        trials.decompose(data.x_test, data.y_test, loss=loss) for loss in (None, "squared_error")
+        # Within pairs, only a loss that is known to be quadratic gets the exact correction.
+        trials.decompose(data.x_test, data.y_test, loss=loss, pairs=False)
+        for loss in (None, "squared_error")
     )
     assert own.loss == "scaled"
     for name in TERMS:
