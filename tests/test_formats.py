@@ -138,6 +138,13 @@ def test_format_1_studies_of_random_features_resume(name, flags, tmp_path):
     pd.testing.assert_frame_equal(bvdjax.load_run(out).to_pandas(), whole, rtol=1e-3, atol=1e-6)
 
 
+def test_format_2_weights_give_the_stored_results():
+    run, data = bvdjax.load_run(RUNS / "format_2"), bvdjax.load_dataset("digits")
+    again = run.evaluate(data.x_test, data.y_test)
+    for column in "seed", "risk", "diversity", "test_error":
+        np.testing.assert_allclose(again[column], run.to_pandas()[column], rtol=1e-4)
+
+
 def test_a_setting_that_a_stored_run_lacks_takes_its_default(tmp_path):
     bvdjax.sweep(out=tmp_path, **TINY)
     head = json.loads((tmp_path / "run.json").read_text())
