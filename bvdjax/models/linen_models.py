@@ -14,7 +14,7 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.models import examples
 from bvdjax.models.cache import with_shared_edition
 from bvdjax.models.calls import arguments_for, parameters_of, with_own_axes
-from bvdjax.models.model import Model
+from bvdjax.models.model import Model, by_path
 from bvdjax.models.networks import Network
 from bvdjax.models.outputs import Choice
 from bvdjax.models.switches import Modes, Switches
@@ -159,8 +159,7 @@ def _shapes(tree: PyTree) -> list[tuple[int, ...]]:
 
 
 def _named(tree: PyTree) -> dict[str, PyTree]:
-    leaves = jax.tree.leaves_with_path(nn.unbox(tree))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): a for path, a in leaves}
+    return by_path(nn.unbox(tree))
 
 
 def _fields(owner: PyTree) -> dict[str, object]:

@@ -244,6 +244,12 @@ def _check_shapes(hidden: tuple[int, ...], kernel: tuple[int, ...], z: tuple[int
         )
 
 
+def by_path(tree: PyTree) -> dict[str, PyTree]:
+    """The leaves, each under its path, such as `params/Dense_0/kernel`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
 def is_key(leaf: jax.Array) -> bool:
     """Whether an array holds random keys."""
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bvdjax import checks, devices
 from bvdjax.models import examples
+from bvdjax.models.model import by_path
 from bvdjax.progress import Bar
 from bvdjax.reading.evaluate import is_estimator
 from bvdjax.training.checkpoints import Checkpoints
@@ -19,7 +20,7 @@ from bvdjax.training.trainer import Trainer
 from bvdjax.trials import behaviour
 from bvdjax.trials.behaviour import Signature
 from bvdjax.trials.trials import Trials
-from bvdjax.trials.weights import JaxWeights, by_path, described
+from bvdjax.trials.weights import JaxWeights, described
 from bvdjax.types import ArrayLike, Inputs, UserModel
 
 SGD_SETTINGS = ("learning_rate", "momentum", "warmup", "decay_every", "max_step")

@@ -9,7 +9,7 @@ import numpy as np
 
 from bvdjax.estimators.losses import Loss
 from bvdjax.models.adapters import as_model
-from bvdjax.models.model import Model
+from bvdjax.models.model import Model, by_path
 from bvdjax.models.networks import CNN, MLP
 from bvdjax.reading.jax_models import JaxReader
 from bvdjax.reading.reader import Reader
@@ -107,12 +107,6 @@ def described(model: UserModel) -> dict[str, Any] | None:
     names = {field.name for field in dataclasses.fields(model)} - {"parent", "name"}
     fields = {name: np.asarray(getattr(model, name)).tolist() for name in sorted(names - {"dtype"})}
     return {"class": type(model).__name__, **fields, "dtype": jax.numpy.dtype(model.dtype).name}
-
-
-def by_path(tree: PyTree) -> dict[str, PyTree]:
-    """The leaves of a tree, under paths such as `params/output`."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def _probe(archive: Archive, layout: PyTree) -> Inputs:
