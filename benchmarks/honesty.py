@@ -19,7 +19,7 @@ import bvdjax
 from benchmarks.measure import show
 from bvdjax.types import PyTree
 
-Data = tuple[np.ndarray, np.ndarray]
+type Data = tuple[np.ndarray, np.ndarray]
 
 NARROW, WIDE = 4, 48  # the wide network fits its training rows exactly
 CLASSES, STEPS, ROWS = 3, 500, 150

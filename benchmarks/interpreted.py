@@ -1,6 +1,6 @@
 """CIFAR-10 through the real Hopper kernel, in JAX's GPU interpreter, beside the portable path.
 
-Needs the data, and JAX 0.12 on a CPU.
+Needs the data, and runs on a CPU.
 """
 
 import contextlib

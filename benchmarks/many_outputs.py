@@ -16,7 +16,7 @@ from benchmarks.measure import show, timed
 from bvdjax.estimators import methods
 from bvdjax.estimators.terms import TERMS
 
-Case = tuple[str, tuple[int, int, int, int], dict[str, bool]]
+type Case = tuple[str, tuple[int, int, int, int], dict[str, bool]]
 
 CASES: list[Case] = [  # loss; trials, members, examples and outputs; options
     ("cross_entropy", (1, 768, 10_000, 50_257), {}),  # distilgpt2's last layer

@@ -4,14 +4,13 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 
 from bvdjax.types import ArrayLike, Inputs
 
 # The names of a DataFrame's columns; for a tuple or dict of inputs, those of each DataFrame in it.
-ColumnNames: TypeAlias = "list[str] | dict[str, ColumnNames] | None"
+type ColumnNames = list[str] | dict[str, ColumnNames] | None
 
 
 def one_of(what: str, value: object, choices: Iterable[str]) -> None:

@@ -51,7 +51,7 @@ def describe() -> str:
 
 def cores() -> int:
     """The cores that this process may use, within the limits of its container or Slurm job."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = os.process_cpu_count() or 1
     for group in _control_groups("cpu"):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         match _words(group / "cpu.max") or version_1:

@@ -1,6 +1,6 @@
 """Names for the kinds of value that pass between the layers. Imports no JAX."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,20 +8,20 @@ if TYPE_CHECKING:
     import jax
 
 # An array on the host or on a device, possibly traced.
-Array: TypeAlias = Union[np.ndarray, "jax.Array"]
+type Array = np.ndarray | jax.Array
 
 # What a user may pass for an array: one from NumPy, JAX, PyTorch or pandas, or nested lists.
-ArrayLike: TypeAlias = Any
+type ArrayLike = Any
 
 # Arrays, or their shapes, in nested tuples, lists and dicts.
-PyTree: TypeAlias = Any
+type PyTree = Any
 
 # A model's inputs, with rows on the first axis of every array: one array, a tuple of positional
 # arguments, or a dict of keyword arguments.
-Inputs: TypeAlias = PyTree
+type Inputs = PyTree
 
 # One trial's weights. "params" are trained; anything else is state, such as BatchNorm's.
-Variables: TypeAlias = dict[str, PyTree]
+type Variables = dict[str, PyTree]
 
 # A model as its user has it, from any library.
-UserModel: TypeAlias = Any
+type UserModel = Any

@@ -106,7 +106,6 @@ def test_what_only_an_accelerator_runs(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older interpreters cannot run it")
 def test_the_real_kernel_passes_in_the_interpreter():
     from benchmarks.interpreted import interpreted_kernel
 

@@ -150,5 +150,5 @@ def test_outside_a_job_there_is_nothing_to_join(loopback):
 
 
 def test_a_single_core_is_named_in_the_singular(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0})
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 1)
     assert devices.describe() == "1 CPU core"

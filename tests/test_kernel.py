@@ -11,9 +11,6 @@ import bvdjax
 from benchmarks.interpreted import interpreted_kernel
 from bvdjax.models import fused, hopper, pooling
 
-needs_interpreter = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="older interpreters lack the kernel's tiled memory"
-)
 needs_hopper = pytest.mark.skipif(not pooling.has_kernel(), reason="needs a Hopper GPU")
 
 
@@ -178,7 +175,6 @@ def test_first_use_inside_a_trace_takes_a_sound_kernel(rng):
     assert "platform_index" in str(program)
 
 
-@needs_interpreter
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -192,7 +188,6 @@ def test_the_interpreted_kernel_has_no_races_and_matches_the_portable_path(sizes
         assert_small(pooling.kernel_errors(*sizes))
 
 
-@needs_interpreter
 @pytest.mark.slow
 @pytest.mark.usefixtures("trusted")
 def test_the_interpreted_kernel_under_nested_vmap_and_in_groups_of_units(rng, monkeypatch):

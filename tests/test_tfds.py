@@ -129,5 +129,5 @@ def test_a_truncated_record_file_is_named(toys, tmp_path):
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
-    with pytest.raises(ValueError, match=r"pip install 'bvdjax\[tfds\]'"):
+    with pytest.raises(ValueError, match=r'pip install "\.\[tfds\]"'):
         load_dataset("tfds:toy_shapes", data_dir=tmp_path)

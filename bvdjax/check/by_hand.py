@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import kl_div, softmax
 
-Weights = list[np.ndarray]  # a network's matrices, first layer first
+type Weights = list[np.ndarray]  # a network's matrices, first layer first
 OFFSETS = [(down, right) for down in range(3) for right in range(3)]
 
 # For each loss: the mean that a prediction stands for, and the divergence between two means.

@@ -21,8 +21,8 @@ SETTINGS = ("JAX_PLATFORMS", "JAX_ENABLE_X64", "XLA_FLAGS", "CUDA_VISIBLE_DEVICE
 # Training gets more room than rounding needs, because rounding may switch a ReLU on or off.
 TRAINING_TOLERANCE = {"float32": 0.01, "bfloat16": 0.1}
 
-Line = tuple[str, str]  # "ok", "FAILED" or "speed", and what was found
-Check = Callable[[], Line]
+type Line = tuple[str, str]  # "ok", "FAILED" or "speed", and what was found
+type Check = Callable[[], Line]
 
 
 def machine() -> list[str]:

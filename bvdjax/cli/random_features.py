@@ -2,13 +2,11 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bvdjax.cli import flags
 from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.training.settings import setting
-
-Sweep = TypeVar("Sweep", WidthSweep, SampleSweep)
 
 DOUBLE = """
 Double descent of random features: the variance terms through the peak, and what removes it.
@@ -38,7 +36,9 @@ class MnistOptions(Options):
     data_dir: str | None = setting(None, "Read MNIST from this folder instead of downloading.")
 
 
-def _recipe_and_folder(name: str, kind: type[Sweep], given: dict[str, Any]) -> tuple[Sweep, Path]:
+def _recipe_and_folder[Sweep: (WidthSweep, SampleSweep)](
+    name: str, kind: type[Sweep], given: dict[str, Any]
+) -> tuple[Sweep, Path]:
     out, recipe = given.pop("out", None), kind(**given)
     changes = dict(vars(recipe).items() - vars(kind()).items())
     return recipe, Path(out or flags.default_folder(name, changes))

@@ -10,7 +10,7 @@ from bvdjax.data import archives, prepare
 from bvdjax.data.dataset import Dataset
 from bvdjax.data.prepare import Pair
 
-Splits = tuple[Pair, Pair]  # (x, y) to train on and to test on, as published
+type Splits = tuple[Pair, Pair]  # (x, y) to train on and to test on, as published
 
 
 def _digits(name: str, data_dir: Path | None) -> Splits:

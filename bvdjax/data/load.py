@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from bvdjax import checks
 from bvdjax.data import archives, arrays, builtin, targets, tfds
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
     from bvdjax.estimators.losses import Loss
 
-DataSource: TypeAlias = "str | Path | pd.DataFrame"
-TestData: TypeAlias = "DataSource | tuple[ArrayLike, ArrayLike] | None"
-Names: TypeAlias = str | int | Iterable[str | int]
+type DataSource = str | Path | pd.DataFrame
+type TestData = DataSource | tuple[ArrayLike, ArrayLike] | None
+type Names = str | int | Iterable[str | int]
 
 _HOUSING = "california_housing"
 DATASETS = (*builtin.SETS, _HOUSING)

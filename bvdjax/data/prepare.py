@@ -2,7 +2,7 @@
 
 import numpy as np
 
-Pair = tuple[np.ndarray, np.ndarray]
+type Pair = tuple[np.ndarray, np.ndarray]
 
 
 def split(rows: int, train: int, test: int) -> Pair:

@@ -17,7 +17,7 @@ from bvdjax.data.columns import as_text, is_amount, is_gap, tidy
 _HEAD = 100  # The delimiter and the header are sought in this many rows.
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 
-Rows = dict[int, list[str]]  # The cells of each line of a file, by its number.
+type Rows = dict[int, list[str]]  # The cells of each line of a file, by its number.
 
 
 class Sheet(NamedTuple):

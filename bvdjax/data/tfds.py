@@ -88,7 +88,9 @@ def _explained(name: str) -> Iterator[None]:
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise ValueError(f"tfds:{name} needs an extra: pip install 'bvdjax[tfds]'.") from error
+        raise ValueError(
+            f'tfds:{name} needs an extra. In your clone of bvdjax, run: pip install ".[tfds]"'
+        ) from error
     try:
         yield
     except tfds.core.DatasetNotFoundError:

@@ -16,7 +16,7 @@ from jax import lax
 
 from bvdjax.types import PyTree
 
-Slabs = list[jax.Array]
+type Slabs = list[jax.Array]
 
 MOST_SLABS = 16
 SMALL_STEP = 0.1  # the range of `exp_excess`

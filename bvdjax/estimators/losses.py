@@ -21,7 +21,7 @@ from bvdjax.estimators.arithmetic import SMALL_STEP, Arithmetic, Slabs, exp_exce
 from bvdjax.types import Array
 
 # From predictions `[output, ..., example]` to their loss `[..., example]` against a fixed target.
-Divergence = Callable[[Slabs], jax.Array]
+type Divergence = Callable[[Slabs], jax.Array]
 
 # Stands in for a logit of -inf, which would give 0 * inf. Any mean that includes it still lies
 # below `-HUGE`, which no real logit does.

@@ -1,7 +1,7 @@
 """The estimator: each term of appendix B.1, by trial, by member and by example."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,7 @@ ROOM = {"cpu": 2**14, "accelerator": 2**24}
 NEIGHBOURS = {"variance": "neighbours", "ensemble_variance": "ensemble_neighbours"}
 
 # Terms by name, as `[trial, example]`. A term that the trials have in common has a single row.
-Tables = dict[str, jax.Array]
-AnyArray = TypeVar("AnyArray", bound=Array)
+type Tables = dict[str, jax.Array]
 
 
 class StaticOptions(NamedTuple):
@@ -154,7 +153,7 @@ def sum_over_examples(problem: Problem, dtype: DTypeLike) -> Callable[[jax.Array
     return lambda table: jnp.broadcast_to((table * weights).sum(1), problem.shape.trials)
 
 
-def paired_rows(table: AnyArray) -> AnyArray:
+def paired_rows[AnyArray: Array](table: AnyArray) -> AnyArray:
     """Of a table of `NEIGHBOURS`, the row of each complete pair."""
     return cast(AnyArray, table[:-1:2])
 

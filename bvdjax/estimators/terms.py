@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.types import ArrayLike
 
 # A float, or an array from NumPy or JAX, depending on the function and its options.
-Term: TypeAlias = ArrayLike
+type Term = ArrayLike
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import jax
 
@@ -11,9 +10,6 @@ from bvdjax import devices
 from bvdjax.estimators import cpu
 from bvdjax.estimators.arithmetic import Arithmetic
 from bvdjax.types import PyTree
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 MOST_THREADS = 32
 
@@ -53,7 +49,7 @@ class Workers:
             arrays = jax.device_put(arrays, self.places[place])
             return _compiled(function, self.kind, tuple(static))(*arrays, **static)
 
-    def map(
+    def map[Task, Result](
         self, function: Callable[[Task], Result], tasks: Iterable[Task], most: int = MOST_THREADS
     ) -> Iterator[Result]:
         """The results in order, from at most `most` threads. An interruption drops the rest."""

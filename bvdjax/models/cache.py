@@ -8,14 +8,11 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 import jax
 import numpy as np
 
 from bvdjax.models.model import Edition, Model
-
-Arguments = ParamSpec("Arguments")
 
 
 @dataclasses.dataclass
@@ -27,7 +24,9 @@ class _Entry:
 _ENTRIES: collections.deque[_Entry] = collections.deque(maxlen=32)
 
 
-def with_shared_edition(adapter: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
+def with_shared_edition[**Arguments](
+    adapter: Callable[Arguments, Model],
+) -> Callable[Arguments, Model]:
     """`adapter`, giving equal models for equal arguments. These are pytrees, and need no hash.
 
     Arrays count by shape and dtype alone, since weights are arguments of the compiled programs.

@@ -5,14 +5,10 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter
-from typing import ParamSpec, TypeVar
 
 import jax
 
 from bvdjax.types import Inputs, PyTree
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _KEY = re.compile(r"(\w+_)?(key|rngs?)")
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -104,7 +100,9 @@ def unbound_axis(error: NameError) -> str | None:
     return match[1] if match else None
 
 
-def with_own_axes(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def with_own_axes[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """`function`, inside an axis of length 1 for each axis name that it turns out to use.
 
     A model written for several devices averages its statistics over them by name. Here one device

@@ -120,6 +120,14 @@ def _transposed_tangent(g: jax.Array, *arguments: jax.Array) -> list[jax.Array |
     return [None, None, None, by_patches, by_weights]
 
 
+def _batched_tangent(
+    _: object, arrays: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return _tangent_p.bind(*arrays), None
+    return _tangent_p.bind(*_all_mapped(arrays, axes)), 0
+
+
 # Only a primitive can have a transpose of its own and also work under `vmap`. A `custom_vjp` would
 # rule out forward mode.
 _tangent_p = Primitive("pooled_relu_tangent")
@@ -128,10 +136,7 @@ _tangent_p.def_abstract_eval(
     lambda patches, weights, s, *tangents: jax.core.ShapedArray(s.shape[:-1], jnp.float32)
 )
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent, multiple_results=False))
-batching.primitive_batchers[_tangent_p] = lambda arrays, axes: (
-    _tangent_p.bind(*_all_mapped(arrays, axes)),
-    0,
-)
+batching.fancy_primitive_batchers[_tangent_p] = _batched_tangent
 ad.primitive_transposes[_tangent_p] = _transposed_tangent
 ad.primitive_jvps[_tangent_p] = lambda primals, tangents: jax.jvp(
     _tangent, tuple(primals), tuple(map(ad.instantiate_zeros, tangents))

@@ -12,10 +12,8 @@ Each block of threads has two warpgroups that compute and a third that copies. `
 JAX function of them.
 """
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,16 +27,11 @@ FEWEST_POSITIONS = 64  # the backward kernel copies this many at a time
 MOST_UNITS = 8192  # the backward kernel holds two images' gradients in shared memory
 
 # An array in a GPU's memory, a view of one, or a barrier. Pallas has no one type for these.
-Ref: TypeAlias = Any
+type Ref = Any
 
 f32 = jnp.float32
 WGMMA = plgpu.Layout.WGMMA
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
-
-# JAX 0.10 requires an index here, and later versions refuse one.
-_load: Callable[..., jax.Array] = plgpu.load
-if "idx" in inspect.signature(_load).parameters:
-    _load = functools.partial(_load, idx=())
 
 
 def _smem(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
@@ -95,7 +88,7 @@ def forward(patches: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Arra
             mine, buffer = pl.ds(lax.axis_index("units") * UNITS + wg * 64, 64), own.at[wg]
             plgpu.copy_gmem_to_smem(w_ref.at[t, mine], buffer, loaded.at[wg])
             plgpu.barrier_wait(loaded.at[wg])
-            w = _load(buffer, layout=WGMMA)
+            w = plgpu.load(buffer, layout=WGMMA)
 
             @pl.loop(0, images)
             def _(image: jax.Array) -> None:
@@ -180,7 +173,7 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
             @pl.loop(0, rows)
             def _(row: jax.Array) -> None:
                 plgpu.barrier_wait(loaded.at[wg])
-                p = _load(p_smem.at[wg], layout=WGMMA)
+                p = plgpu.load(p_smem.at[wg], layout=WGMMA)
                 plgpu.commit_smem()
                 pl.when(row + 1 < rows)(lambda: fetch(row + 1))
 
@@ -190,7 +183,7 @@ def backward(patches: jax.Array, weights: jax.Array, g: jax.Array) -> jax.Array:
                         slot = lax.rem(row * blocks + j, stages)
                         plgpu.barrier_wait(full.at[slot])
                         z = _product(p, ring.at[slot].transpose((1, 0)))
-                        scale = _load(g_smem.at[wg, j], layout=WGMMA.reduce(0))
+                        scale = plgpu.load(g_smem.at[wg, j], layout=WGMMA.reduce(0))
                         dz = (z > 0).astype(f32).astype(dtype) * lax.broadcast_in_dim(
                             scale, z.shape, [1]
                         )

@@ -1,7 +1,6 @@
 """Which of the things that a model returns is its prediction, and which logits lie behind it."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from bvdjax.models.program import Value, steps_behind
 from bvdjax.types import PyTree
 
 # A position, a key or an attribute's name, or a function of all that the model returns.
-Choice: TypeAlias = int | str | Callable[[PyTree], jax.Array] | None
+type Choice = int | str | Callable[[PyTree], jax.Array] | None
 
 _HOW = "to from_linen, from_nnx, from_equinox, from_keras or from_function"
 

@@ -115,11 +115,10 @@ class ModelGraph:
         results = self._add(traced, arguments, None)
         self.results = jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    def _add(self, traced: PyTree, arguments: list[Value], call: Step | None) -> list[Value]:
-        """Add the steps of a jaxpr, which may be closed over constants, and give its results."""
-        jaxpr: PyTree = getattr(traced, "jaxpr", traced)
+    def _add(self, jaxpr: core.Jaxpr, arguments: list[Value], call: Step | None) -> list[Value]:
+        """Add the steps of a jaxpr, and give its results."""
         values = dict(zip(jaxpr.invars, arguments))
-        for variable, array in zip(jaxpr.constvars, getattr(traced, "consts", ())):
+        for variable, array in zip(jaxpr.constvars, jaxpr.consts):
             values[variable] = Value(variable.aval, array=array)
 
         def read(atom: core.Var | core.Literal) -> Value:

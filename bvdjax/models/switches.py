@@ -10,7 +10,6 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from inspect import Parameter
-from typing import TypeAlias
 
 import flax.linen as nn
 import jax
@@ -21,10 +20,10 @@ from bvdjax.models.program import KEY, ModelGraph, steps_behind
 from bvdjax.types import Inputs, PyTree, Variables
 
 # By the name of an argument or a field, its value in training and its value in evaluation.
-Switches: TypeAlias = Mapping[str, tuple[object, object]]
+type Switches = Mapping[str, tuple[object, object]]
 
 # `(variables, x, key, training, switches' values)` to what the model returns, and new variables.
-Call: TypeAlias = Callable[
+type Call = Callable[
     [Variables, Inputs, jax.Array, bool, dict[str, object]], tuple[PyTree, Variables]
 ]
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from bvdjax.models.program import ModelGraph, Value
 from bvdjax.types import Inputs, PyTree, Variables
 
 # `(variables, x, key, training)` to all that the model returns, and the new variables.
-Forward: TypeAlias = Callable[[Variables, Inputs, jax.Array, bool], tuple[PyTree, Variables]]
+type Forward = Callable[[Variables, Inputs, jax.Array, bool], tuple[PyTree, Variables]]
 
 DIRECTIONS = 16  # how many derivatives of a row are taken at once
 

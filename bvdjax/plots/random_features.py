@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,8 +16,6 @@ from bvdjax.random_features.recipes import SampleSweep, WidthSweep
 from bvdjax.random_features.terms import Errors
 from bvdjax.random_features.theory import limit
 from bvdjax.sweeps.store import Run
-
-StudyRecipe = TypeVar("StudyRecipe", WidthSweep, SampleSweep)
 
 # Each term's label and colour. The bias is that of a student as a whole.
 SEQUENTIAL = {
@@ -37,7 +34,7 @@ SYMMETRIC = {
 }
 
 
-class StoredStudy(Generic[StudyRecipe]):
+class StoredStudy[StudyRecipe: (WidthSweep, SampleSweep)]:
     """A stored study, whose curves it draws against P/N or N/D, whichever the study varied.
 
     Attributes:

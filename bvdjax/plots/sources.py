@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,9 @@ from bvdjax.plots import style
 from bvdjax.sweeps.store import Run
 
 # One run or table, several, or several under their labels.
-Plottable: TypeAlias = "Run | pd.DataFrame | Source"
-Data: TypeAlias = "Plottable | Sequence[Plottable] | Mapping[str, Plottable]"
-Label: TypeAlias = str | Sequence[str] | None
+type Plottable = Run | pd.DataFrame | Source
+type Data = Plottable | Sequence[Plottable] | Mapping[str, Plottable]
+type Label = str | Sequence[str] | None
 
 # Columns of a run that are never its axes, and those that usually follow from its axes.
 OUTCOMES = (*style.LOOKS, "diverged", "seconds", "device")

@@ -5,15 +5,14 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
 from bvdjax import checks
 from bvdjax.types import Array
 
-Elementwise: TypeAlias = Callable[[Array], Array]
-Activation: TypeAlias = str | Elementwise
+type Elementwise = Callable[[Array], Array]
+type Activation = str | Elementwise
 
 # Each takes NumPy and JAX arrays alike, so that it also serves as a layer of a network.
 NAMED: dict[str, Elementwise] = {

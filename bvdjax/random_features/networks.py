@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from bvdjax.trials.train import train
 from bvdjax.types import Array
 
 # Each layer's kernel and bias.
-Layers: TypeAlias = list[tuple[Array, Array]]
+type Layers = list[tuple[Array, Array]]
 
 TEACHER_WIDTHS = 100, 100
 

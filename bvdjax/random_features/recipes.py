@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from bvdjax.random_features.theory import best_ridge
 from bvdjax.training.settings import setting
 
 # A curve's name, and the arguments that give it in `limit` and in `simulate`.
-Curves: TypeAlias = dict[str, dict[str, float | np.ndarray]]
+type Curves = dict[str, dict[str, float | np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ from bvdjax.sweeps.points import Point, point_at
 from bvdjax.sweeps.runner import work_through
 from bvdjax.sweeps.store import Run, load_run
 
-Rows = list[dict[str, Any]]
+type Rows = list[dict[str, Any]]
 
 # The activation and weight decay of each curve of student networks.
 NETWORKS = {"tanh": ("tanh", 0.0), "tanh regularised": ("tanh", 0.05), "relu": ("relu", 0.0)}

@@ -20,7 +20,7 @@ TRACED_ROWS = 512  # enough for a batch's activations to outweigh the weights
 
 # What to compute for one trial: `(model, variables, x, depth)` to a tuple of values, of which the
 # first has rows on its first axis.
-Reading = Callable[[Model, Variables, Inputs, int], tuple[PyTree, ...]]
+type Reading = Callable[[Model, Variables, Inputs, int], tuple[PyTree, ...]]
 
 
 def outputs(model: Model, variables: Variables, x: Inputs, depth: int) -> tuple[jax.Array]:
@@ -81,7 +81,7 @@ class ReadingProgram:
         """Read off the traced program, for variables of these shapes. Nothing is run."""
         traced = self._one_trial.trace(one_trial, examples.shapes(x, TRACED_ROWS))
         result = traced.out_info[0].size * traced.out_info[0].dtype.itemsize
-        largest = max([result, *_sizes(traced.jaxpr.jaxpr)])
+        largest = max([result, *_sizes(traced.jaxpr)])
         return Footprint(traced.out_info, result // TRACED_ROWS, largest // TRACED_ROWS)
 
 

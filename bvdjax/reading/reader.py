@@ -1,7 +1,7 @@
 """The one interface through which trained models of any library are evaluated."""
 
 from collections.abc import Iterator
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from bvdjax.types import Array, Inputs
 
 # The members' predictions on some rows: an array `[trial, member, row, *tokens, output]`, or a
 # `Readout` whose `hidden` is `[trial, row, *tokens, member]`. Most models have no token axes.
-Members: TypeAlias = "Readout | Array"
+type Members = Readout | Array
 
 LARGE_HEAD = 2**20  # weights
 LARGE_HEAD_CHECK_PERIOD = 16  # batches

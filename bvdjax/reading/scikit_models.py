@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import sklearn
@@ -34,8 +33,6 @@ from bvdjax.types import ArrayLike
 
 MOST_VALUES = 2**24  # of all trials' members at once
 TOLERANCE = 1e-4  # of the largest output; some estimators compute in float32
-
-Result = TypeVar("Result")
 
 
 class ScikitReader:
@@ -146,7 +143,7 @@ class ScikitReader:
         rows, step = count_rows(x), max(1, MOST_VALUES // (self.trials * values_per_row))
         return np.split(np.arange(rows), range(step, rows, step))
 
-    def _for_each_trial(
+    def _for_each_trial[Result](
         self, function: Callable[[Estimator, Table], Result], x: Table, rows: np.ndarray
     ) -> list[Result]:
         """The function's result for each estimator on these rows, with one trial on each core."""

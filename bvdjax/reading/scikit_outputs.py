@@ -1,7 +1,7 @@
 """What a scikit-learn estimator takes and predicts. Workers import this, so it imports no JAX."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,9 +12,9 @@ from sklearn.utils import _safe_indexing  # public, despite its name
 from bvdjax import checks
 from bvdjax.types import ArrayLike
 
-Estimator: TypeAlias = Any  # anything with scikit-learn's interface
-Table: TypeAlias = Any  # an array, a DataFrame, a sparse matrix, or a list of texts or records
-Classes: TypeAlias = Sequence[str | float]  # the labels, in the order of the outputs
+type Estimator = Any  # anything with scikit-learn's interface
+type Table = Any  # an array, a DataFrame, a sparse matrix, or a list of texts or records
+type Classes = Sequence[str | float]  # the labels, in the order of the outputs
 
 TABULAR_LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from bvdjax.reading.reader import Members, Reader, flattened, trial_output_shape
 from bvdjax.types import ArrayLike
 
 MOST_TARGET_VALUES = 2**24  # in a piece, where labels become one-hot rows
-
-Result = TypeVar("Result", bound=Decomposition)
 
 
 class Piece(NamedTuple):
@@ -73,7 +71,7 @@ class Scoring:
                 "weights and the labels."
             )
 
-    def without_padding(self, result: Result, *more_terms: str) -> Result:
+    def without_padding[Result: Decomposition](self, result: Result, *more_terms: str) -> Result:
         """Drop the tokens that have no label from a result that has terms per example."""
         is_listed = np.concatenate(self._is_listed)
         terms = {name: getattr(result, name)[is_listed] for name in (*TERMS, *more_terms)}

@@ -17,7 +17,7 @@ PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.
 SOFTMAXES = (functional.softmax, torch.softmax, torch.Tensor.softmax)
 SIGMOIDS = (functional.sigmoid, torch.sigmoid, torch.Tensor.sigmoid)
 
-Function = Callable[..., torch.Tensor]
+type Function = Callable[..., torch.Tensor]
 
 
 class LinearCall(NamedTuple):
@@ -51,7 +51,7 @@ class Place(NamedTuple):
     occurrence: int  # among the calls of that function with a weight of that shape
 
 
-Visit = Callable[[Place, LinearCall], torch.Tensor]
+type Visit = Callable[[Place, LinearCall], torch.Tensor]
 
 
 class Watch(TorchFunctionMode):

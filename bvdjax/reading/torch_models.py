@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -28,8 +27,7 @@ OUT_OF_MEMORY = (
 )
 
 # From a trial's number and a batch to that trial's results, with rows first.
-Reading = Callable[[int, Inputs], torch.Tensor]
-Value = TypeVar("Value")
+type Reading = Callable[[int, Inputs], torch.Tensor]
 
 
 def forked_generators(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -100,7 +98,7 @@ class TorchReader:
 
         return (members.swapaxes(1, 2) for members in self._spans(depth, read, x))
 
-    def _each_trial(self, function: Callable[[int, Trial], Value]) -> list[Value]:
+    def _each_trial[Value](self, function: Callable[[int, Trial], Value]) -> list[Value]:
         values = []
         for number, trial in enumerate(self._trials):
             with trial.loaded(self._keeps_weights):

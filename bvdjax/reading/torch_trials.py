@@ -12,7 +12,7 @@ from bvdjax import checks
 from bvdjax.reading.torch_layers import LogitsWatch
 from bvdjax.types import Inputs
 
-State = dict[str, torch.Tensor]
+type State = dict[str, torch.Tensor]
 
 # What DataParallel and torch.compile put before the names in a state dict.
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from bvdjax.trials.trials import Trials
 from bvdjax.types import ArrayLike, Inputs
 
 # The user's own columns, from `(trials, data)` or `(trials, data, point)`.
-Measure: TypeAlias = Callable[..., Mapping[str, float]]
+type Measure = Callable[..., Mapping[str, float]]
 
 _WITH_ERRORS = (*TERMS, "test_error", "rmse", "diversity_within")
 RESERVED = {

@@ -5,13 +5,13 @@ import hashlib
 import json
 import uuid
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from bvdjax.files import atomic
 
 FORMAT = 2
 
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 
 @dataclasses.dataclass

@@ -6,13 +6,13 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 
-Cell: TypeAlias = int | float | str  # an axis's value as it stands in a table
-Axes: TypeAlias = dict[str, dict[Cell, object]]  # each axis's values, by their cells
+type Cell = int | float | str  # an axis's value as it stands in a table
+type Axes = dict[str, dict[Cell, object]]  # each axis's values, by their cells
 
 LONGEST_NAME = 120
 SPREADSHEET_ROUNDING = 5e-6  # Excel saves as few as six digits of a fraction

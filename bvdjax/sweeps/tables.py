@@ -5,13 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
 from bvdjax.files import atomic
 
-Row: TypeAlias = Mapping[str, object]
+type Row = Mapping[str, object]
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:

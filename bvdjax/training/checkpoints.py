@@ -16,7 +16,7 @@ from bvdjax.files import atomic, writing
 from bvdjax.types import PyTree
 
 # A function that fetches a value, and is only called if a save falls due. None deletes the value.
-Fetch = Callable[[], PyTree] | None
+type Fetch = Callable[[], PyTree] | None
 
 
 class Checkpoints:

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from bvdjax.training.programs import AnyJaxpr
 from bvdjax.types import PyTree
 
 FEW_IMAGES = 16
 MOST_TAPS = 49  # positions of a window, each of which becomes an operation of its own
 
-Params: TypeAlias = dict[str, Any]  # of an equation
+type Params = dict[str, Any]  # of an equation
 
 
 def with_cpu_forms(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -41,10 +40,8 @@ def _rewritten(value: Any) -> Any:
     """A traced program with its equations replaced. Any other value stays as it is."""
     if type(value) is tuple:  # such as the branches of a cond
         return tuple(map(_rewritten, value))
-    if not isinstance(value, AnyJaxpr):
+    if not isinstance(value, core.Jaxpr):
         return value
-    if (inner := getattr(value, "jaxpr", value)) is not value:  # one closed over its constants
-        return value.replace(jaxpr=_rewritten(inner))
     return value.replace(eqns=[_replaced(equation) for equation in value.eqns])
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from bvdjax.training.placement import Layout
 from bvdjax.training.programs import Program, shapes_of
 from bvdjax.training.scopes import Scope
 from bvdjax.training.state import Assignment, Numbers, Shared, State
-
-Result = TypeVar("Result")
 
 
 class Stretch(NamedTuple):
@@ -78,7 +76,7 @@ class Engine:
                 )
             return self._programs[key]
 
-    def shrinking(self, action: Callable[[], Result]) -> Result:
+    def shrinking[Result](self, action: Callable[[], Result]) -> Result:
         """Do `action`, again with a smaller layout whenever it runs out of memory."""
         while True:
             try:

@@ -1,13 +1,12 @@
 """Keeping frozen parameters apart from the trained ones, so that all trials share one copy."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import jax
 
 from bvdjax.types import Array, PyTree, Variables
 
-Frozen: TypeAlias = str | Iterable[str] | Callable[[str], bool] | None
+type Frozen = str | Iterable[str] | Callable[[str], bool] | None
 
 
 class Partition:

@@ -7,7 +7,6 @@ import itertools
 import json
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,8 +14,6 @@ from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from bvdjax.types import PyTree
-
-Result = TypeVar("Result")
 
 WAIT_MILLISECONDS = 14 * 24 * 3600 * 1000  # one host may have resumed finished, and another not
 _meetings = itertools.count()
@@ -67,7 +64,7 @@ def pooled(mine: list[PyTree], trials: int) -> PyTree:
     )
 
 
-def by_leader(action: Callable[[], Result]) -> Result:
+def by_leader[Result](action: Callable[[], Result]) -> Result:
     """Run `action` on the first process alone. Every process gets its JSON result, or its error."""
     if jax.process_count() == 1:
         return action()

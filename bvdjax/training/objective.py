@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from bvdjax.training.programs import equations, with_numbers_as_data
 from bvdjax.training.state import Assignment, Batch, Shared
 from bvdjax.types import Array, Inputs, PyTree, Variables
 
-Augment: TypeAlias = Callable[[jax.Array, Inputs], Inputs]
-Penalty: TypeAlias = Callable[[PyTree, Readout], jax.Array]
+type Augment = Callable[[jax.Array, Inputs], Inputs]
+type Penalty = Callable[[PyTree, Readout], jax.Array]
 
 AUGMENT_STREAM = 2**31  # folded into a step's key, which the model gets as it is
 

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TypeAlias, TypeGuard
+from typing import TypeIs
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,7 @@ from bvdjax import sharding
 from bvdjax.models.model import is_key
 from bvdjax.types import Array, PyTree
 
-AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
-Atom: TypeAlias = core.Var | core.Literal
+type Atom = core.Var | core.Literal
 
 # What these operations compute. Their other parameters are rules for transformations, which are
 # new objects in every trace, and of no account once a program is finished.
@@ -70,7 +69,7 @@ class Program:
         """The program in XLA's terms, for this machine or for another platform."""
 
         def run(constants: list[Array], split: list[Array], copied: list[Array]) -> list[Array]:
-            return jax.core.eval_jaxpr(self._jaxpr.jaxpr, constants, *split, *copied)
+            return jax.core.eval_jaxpr(self._jaxpr, constants, *split, *copied)
 
         run.__name__ = self._name
         jitted = jax.jit(run, in_shardings=self._in_shardings, out_shardings=self._out_sharding)
@@ -101,7 +100,7 @@ def shapes_of(tree: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*leading, *a.shape), a.dtype), tree)
 
 
-def equations(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every equation of a traced program, however deeply nested."""
     for equation in jaxpr.eqns:
         yield equation
@@ -117,12 +116,11 @@ def with_numbers_as_data(function: Callable[..., PyTree]) -> Callable[..., PyTre
     """
 
     def rewritten(*arguments: PyTree) -> PyTree:
-        traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
-        jaxpr = traced.jaxpr
+        jaxpr, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
         operands = [atom for equation in jaxpr.eqns for atom in equation.invars] + [*jaxpr.outvars]
         table = np.array([atom.val for atom in operands if _is_number(atom)], np.float32)
         numbers = iter(jnp.unstack(table) if table.size else ())
-        values = dict(zip(jaxpr.constvars, traced.consts))
+        values = dict(zip(jaxpr.constvars, jaxpr.consts))
         values |= zip(jaxpr.invars, jax.tree.leaves(arguments))
 
         def read(atom: Atom) -> PyTree:
@@ -140,7 +138,7 @@ def with_numbers_as_data(function: Callable[..., PyTree]) -> Callable[..., PyTre
     return rewritten
 
 
-def _is_number(atom: Atom) -> TypeGuard[core.Literal]:
+def _is_number(atom: Atom) -> TypeIs[core.Literal]:
     aval: PyTree = atom.aval
     return isinstance(atom, core.Literal) and (aval.shape, aval.dtype) == ((), np.float32)
 
@@ -156,9 +154,8 @@ def _cache_entry(key: Hashable) -> _CacheEntry:
     return _CacheEntry()
 
 
-def _structure(traced: AnyJaxpr) -> Hashable:
+def _structure(jaxpr: core.Jaxpr) -> Hashable:
     """A value that is equal for two programs only if they compute the same from their inputs."""
-    jaxpr = traced.jaxpr if isinstance(traced, core.ClosedJaxpr) else traced
     numbering: dict[core.Var, int] = {}
 
     def identify(atoms: list[Atom]) -> Hashable:
@@ -183,8 +180,8 @@ def _value(value: object) -> Hashable:
     """What stands for an equation's parameter, or for an array inside a program."""
     if isinstance(value, jax.core.Tracer):  # left behind in a Pallas kernel, and also its operand
         return value.aval
-    if isinstance(value, AnyJaxpr):
-        return _structure(value), _value(getattr(value, "consts", ()))
+    if isinstance(value, core.Jaxpr):
+        return _structure(value), _value(value.consts)
     if isinstance(value, tuple | list):
         return tuple(_value(item) for item in value)
     if isinstance(value, jax.Array) and is_key(value):

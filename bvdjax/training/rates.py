@@ -8,7 +8,7 @@ gradients are all that keeps the rate low, as with counts and outlying inputs, t
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ RUNGS_CLIPPED = 5
 
 # Given some rates and a `max_step`: the lowest training loss at as many of the first rates as it
 # can try at once, and infinity where it diverged.
-Pilot: TypeAlias = Callable[[Sequence[float], float], Sequence[float]]
+type Pilot = Callable[[Sequence[float], float], Sequence[float]]
 
 
 class Result(NamedTuple):

@@ -1,7 +1,7 @@
 """Recognising a user's code by what it computes, which library upgrades leave as it was."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from bvdjax.types import Inputs, PyTree, Variables
 # A result in a few numbers: its `size`, its `norm`, some random `projections`, and the `tolerance`,
 # the share of the norm by which rounding may move them. An optimiser's also has the `noise` that
 # rounding was seen to add, which is all there is to a step that should be zero.
-Signature: TypeAlias = dict[str, Any]
+type Signature = dict[str, Any]
 
 TOLERANCE = 3e-4
 GRADIENT_TOLERANCE = 1e-2  # rounding can flip a ReLU, which moves a gradient more than an output

@@ -36,8 +36,8 @@ STEP_SETTINGS = (
 )
 PROBE_ROWS = 16
 
-Callback = Callable[[dict[str, Any]], object]
-Targets = tuple[np.ndarray, np.ndarray]  # `[row, token, output or label]`, and their weights
+type Callback = Callable[[dict[str, Any]], object]
+type Targets = tuple[np.ndarray, np.ndarray]  # `[row, token, output or label]`, and their weights
 
 
 class Job(Protocol):
