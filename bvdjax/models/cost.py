@@ -1,12 +1,12 @@
 """What a model takes in operations and memory, read off its traced program."""
 
 import math
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 from jax.extend import core
 
-from bvdjax.models import examples
+from bvdjax.models import examples, jaxprs
 from bvdjax.models.model import Model
 from bvdjax.types import Inputs, PyTree, Variables
 
@@ -48,10 +48,9 @@ def _flops(jaxpr: core.Jaxpr) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        total += repeats * sum(map(_flops, core.jaxprs_in_params(equation.params)))
+        total += repeats * sum(map(_flops, jaxprs.bodies(equation)))
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
-            operands = equation.invars[1].aval, equation.outvars[0].aval
-            weights, result = (cast(jax.core.ShapedArray, aval) for aval in operands)
+            weights, result = map(jaxprs.shape_of, (equation.invars[1], equation.outvars[0]))
             axes = equation.params["dimension_numbers"]
             if equation.primitive.name == "dot_general":
                 summed = math.prod(weights.shape[axis] for axis in axes[0][1])

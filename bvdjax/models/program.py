@@ -4,18 +4,18 @@ Every JAX library traces to the same primitives, so nothing here knows which one
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 from jax.extend import core
 
+from bvdjax.models import jaxprs
 from bvdjax.types import ArrayLike, Inputs, PyTree, Variables
 
 # What a value may be computed from. A weight is also named by its path, as in "head/kernel".
 INPUTS, KEY, WEIGHTS = "<inputs>", "<key>", "<weights>"
 
-_PLAIN_CALLS = ("jit", "closed_call", "remat2")
+_PLAIN_CALLS = ("jit", "eval_jaxpr", "remat2")
 _CALLS = (*_PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
 
 
@@ -69,7 +69,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self.equation.primitive.name
+        return jaxprs.name(self.equation)
 
     @property
     def params(self) -> dict[str, PyTree]:
@@ -77,14 +77,8 @@ class Step:
 
     def contains(self, *primitives: str) -> bool:
         """Whether it is one of these primitives, or a loop or a branch with one inside."""
-        return _contains(self.equation, primitives)
-
-
-def _contains(equation: core.JaxprEqn, primitives: Sequence[str]) -> bool:
-    bodies = core.jaxprs_in_params(equation.params)
-    return equation.primitive.name in primitives or any(
-        _contains(inner, primitives) for body in bodies for inner in body.eqns
-    )
+        inside = (step for body in jaxprs.bodies(self.equation) for step in jaxprs.equations(body))
+        return self.name in primitives or any(jaxprs.name(step) in primitives for step in inside)
 
 
 class ModelGraph:
@@ -119,17 +113,17 @@ class ModelGraph:
         """Add the steps of a jaxpr, and give its results."""
         values = dict(zip(jaxpr.invars, arguments))
         for variable, array in zip(jaxpr.constvars, jaxpr.consts):
-            values[variable] = Value(variable.aval, array=array)
+            values[variable] = Value(jaxprs.shape_of(variable), array=array)
 
         def read(atom: core.Var | core.Literal) -> Value:
             if isinstance(atom, core.Literal):
-                return Value(cast(jax.core.ShapedArray, atom.aval), array=atom.val)
+                return Value(jaxprs.shape_of(atom), array=atom.val)
             return values[atom]
 
         for equation in jaxpr.eqns:
             step = Step(equation, [read(atom) for atom in equation.invars], call)
             if step.name in _CALLS:
-                body = step.params.get("call_jaxpr") or step.params["jaxpr"]
+                (body,) = jaxprs.bodies(equation)
                 results = self._add(body, step.inputs, step)
                 step.outputs = [Value(r.aval, r.sources, step, inner=r) for r in results]
                 values.update(zip(equation.outvars, step.outputs))
@@ -139,7 +133,7 @@ class ModelGraph:
                 sources = frozenset().union(*(value.sources for value in step.inputs))
                 if INPUTS in sources:  # only values made of weights alone keep the weights' paths
                     sources &= {INPUTS, KEY, WEIGHTS}
-                step.outputs = [Value(v.aval, sources, step) for v in equation.outvars]
+                step.outputs = [Value(jaxprs.shape_of(v), sources, step) for v in equation.outvars]
                 values.update(zip(equation.outvars, step.outputs))
             step.number = len(self._steps)
             self._steps.append(step)

@@ -9,7 +9,7 @@ import torch
 from bvdjax import checks
 from bvdjax.reading.batches import IGNORED_LABEL, TestBatch, TestSet
 from bvdjax.reading.torch_trials import unwrapped
-from bvdjax.types import ArrayLike
+from bvdjax.types import ArrayLike, UserModel
 
 
 def aligned(model: torch.nn.Module, test_set: TestSet) -> TestSet:
@@ -20,7 +20,7 @@ def aligned(model: torch.nn.Module, test_set: TestSet) -> TestSet:
     return test_set._replace(batches=(_aligned(model, batch) for batch in test_set.batches))
 
 
-def _aligned(model: torch.nn.Module, batch: TestBatch) -> TestBatch:
+def _aligned(model: UserModel, batch: TestBatch) -> TestBatch:
     if isinstance(batch.x, tuple):
         x = dict(zip(inspect.signature(model.forward).parameters, batch.x))
     else:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
 from bvdjax import sharding
-from bvdjax.models import examples
+from bvdjax.models import examples, jaxprs
 from bvdjax.models.model import Model, misfit
 from bvdjax.reading.jax_weights import Chunk
 from bvdjax.types import Inputs, PyTree, Variables
@@ -93,9 +93,7 @@ def program(reading: Reading, model: Model, structure: PyTreeDef, depth: int) ->
 
 def _sizes(jaxpr: Jaxpr) -> Iterator[int]:
     """The bytes of each array that a traced program makes."""
-    for equation in jaxpr.eqns:
+    for equation in jaxprs.equations(jaxpr):
         for value in equation.outvars:
             if isinstance(value.aval, jax.core.ShapedArray):
                 yield value.aval.size * value.aval.dtype.itemsize
-        for inner in jaxprs_in_params(equation.params):
-            yield from _sizes(inner)

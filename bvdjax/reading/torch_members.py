@@ -79,9 +79,9 @@ def find_layer(trial: Trial, x: Inputs, depth: int) -> AdaptedLayer:
 
 def _run(
     trial: Trial, x: Inputs, places: Collection[Place], replace: Visit
-) -> tuple[torch.Tensor | None, dict[Place, LinearCall]]:
-    """The outputs when `replace` computes some layers, or None if it stops; and those layers."""
-    layers, z = {}, None
+) -> tuple[torch.Tensor, dict[Place, LinearCall]]:
+    """The outputs when `replace` computes some layers, empty if it stops; and those layers."""
+    layers, z = {}, torch.empty(0)
 
     def visit(place: Place, layer: LinearCall) -> torch.Tensor:
         if place not in places:

@@ -146,8 +146,8 @@ class TorchReader:
             with self._trials[0].loaded(self._keeps_weights), Watch() as watch:
                 results = self.trials * read(0, row).nbytes
             self._growth[name] = watch.largest / sum(sizes), results / sum(sizes)
-        largest, results = self._growth[name]
-        return largest * sum(sizes), results * sum(sizes)
+        largest, of_results = self._growth[name]
+        return largest * sum(sizes), of_results * sum(sizes)
 
     def _spans(self, name: object, read: Reading, x: Inputs) -> Iterator[np.ndarray]:
         """`read` of all trials, `[trial, row, ...]`, on consecutive spans of whole batches."""

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from bvdjax.models import jaxprs
 from bvdjax.types import PyTree
 
 FEW_IMAGES = 16
@@ -29,9 +30,10 @@ def with_cpu_forms(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     @functools.wraps(function)
     def rewritten(*arguments: PyTree) -> PyTree:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(_rewritten(traced))(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        traced = jax.jit(function).trace(*arguments)
+        jaxpr = _rewritten(jaxprs.expanded(traced))
+        results = core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
     return rewritten
 

@@ -13,9 +13,10 @@ from jax import lax
 
 from bvdjax.estimators.losses import Loss
 from bvdjax.estimators.readout import Readout
+from bvdjax.models.jaxprs import equations
 from bvdjax.models.model import Model
 from bvdjax.training.freezing import Partition
-from bvdjax.training.programs import equations, with_numbers_as_data
+from bvdjax.training.programs import with_numbers_as_data
 from bvdjax.training.state import Assignment, Batch, Shared
 from bvdjax.types import Array, Inputs, PyTree, Variables
 

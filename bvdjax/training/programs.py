@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeIs
 
 import jax
@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from bvdjax import sharding
+from bvdjax.models import jaxprs
 from bvdjax.models.model import is_key
 from bvdjax.types import Array, PyTree
 
@@ -58,7 +59,8 @@ class Program:
         )
         traced = jitted.trace(*split, *copied)
         self.results = traced.out_info
-        self._name, self._jaxpr, self._options = function.__name__, traced.jaxpr, options or {}
+        self._name, self._options = function.__name__, options or {}
+        self._jaxpr = jaxprs.expanded(traced)
         self._shapes = jax.tree.leaves(split), jax.tree.leaves(copied)
         self._split_count = len(split)
         self._in_shardings = everywhere, by_trial, everywhere
@@ -98,14 +100,6 @@ class Program:
 def shapes_of(tree: PyTree, *leading: int) -> PyTree:
     """The tree's shapes and dtypes, with any further leading axes."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*leading, *a.shape), a.dtype), tree)
-
-
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Every equation of a traced program, however deeply nested."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def with_numbers_as_data(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
