@@ -28,16 +28,9 @@ def test_exp_loses_no_more_than_rounding_its_argument_would(seed, scale):
     assert (relative_errors(CPU_FLOAT64.exp(x), mpmath.exp, x) < EPS * (2 - x)).all()
 
 
-@given(seed=st.integers(0, 2**31), scale=st.sampled_from([1e-290, 1e-17, 1e-8, -0.1, 1, 16, 1e5]))
-def test_log1p_keeps_its_digits(seed, scale):
-    x = scale * np.random.default_rng(seed).random(64)
-    assert (relative_errors(CPU_FLOAT64.log1p(x), mpmath.log1p, x) < 3 * EPS).all()
-
-
 def test_the_ends_of_the_range():
     x = np.array([0, -710, -1e308, -np.inf, np.nan])
     np.testing.assert_array_equal(CPU_FLOAT64.exp(x), [1, 0, 0, 0, np.nan])
-    np.testing.assert_array_equal(CPU_FLOAT64.log1p(np.array([0, np.nan])), [0, np.nan])
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 34, 50, 101, 1000])

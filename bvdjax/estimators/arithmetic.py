@@ -62,10 +62,6 @@ class Arithmetic:
         """The exponential of numbers up to 0."""
         return jnp.exp(x)
 
-    def log1p(self, x: jax.Array) -> jax.Array:
-        """`log(1 + x)` of finite numbers."""
-        return jnp.log1p(x)
-
     def max(self, x: jax.Array) -> jax.Array:
         """The maximum over the first axis. It need not notice a NaN."""
         return jnp.max(x, axis=0)
@@ -101,7 +97,7 @@ class Arithmetic:
             is_top = (lead == 0).astype(top.dtype)
             excess = self.total([self.exp(lead) - is_top, *(self.exp(a - top) for a in others)])
             excess += self.sum(is_top) - 1  # outputs that tie for the top
-        return top, self.stored(self.log1p(self.stored(excess)))
+        return top, self.stored(jnp.log1p(self.stored(excess)))
 
     def log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
         """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""

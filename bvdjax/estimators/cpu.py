@@ -1,8 +1,8 @@
 """Faster forms of the estimator's innermost operations, for float64 on a CPU.
 
-There XLA's own `exp` divides, its `log1p` is not vectorised, its reductions over a leading axis are
-slow, and it recomputes a value in every loop that uses it. These forms are as exact, but are not
-meant to be differentiated. docs/performance.md gives what each one earns.
+There XLA's own `exp` divides, its reductions over a leading axis are slow, and it recomputes a
+value in every loop that uses it. These forms are as exact, but are not meant to be differentiated.
+docs/performance.md gives what each one earns.
 """
 
 import functools
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 from numpy.polynomial import Chebyshev, Polynomial
 
-from bvdjax import devices
 from bvdjax.estimators.arithmetic import (
     MOST_SLABS,
     Arithmetic,
@@ -23,11 +22,6 @@ from bvdjax.estimators.arithmetic import (
     smaller_and_larger,
 )
 from bvdjax.types import PyTree
-
-# Older versions of XLA drop the barriers of `stored` before they fuse, unless that pass is off.
-COMPILER_OPTIONS = {
-    name: f"{passes},cse_barrier_expander" for name, passes in devices.ONE_CORE.items()
-}
 
 LN2 = math.log(2)
 MANTISSA, BIAS = 52, 1023  # a float64's bits below its exponent, and that exponent's zero
@@ -40,7 +34,6 @@ _EXP2 = (
     .convert(kind=Polynomial)
     .coef.tolist()
 )
-_ATANH = [1 / k for k in range(1, 21, 2)]  # atanh(s) / s, in powers of s^2
 
 
 def _bits(x: jax.Array) -> jax.Array:
@@ -66,16 +59,6 @@ def _exp(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _log1p(x: jax.Array) -> jax.Array:
-    """`n log 2 + log((1 + x) / 2^n)`, with `2^n` so near `1 + x` that atanh's series is short."""
-    exponent = _bits((1 + x) * math.sqrt(2)) >> MANTISSA
-    n = _float(exponent | _bits(jnp.float64(2.0**MANTISSA))) - (2.0**MANTISSA + BIAS)
-    nearest = _float(exponent << MANTISSA)
-    s = (x - (nearest - 1)) / (x + (nearest + 1))
-    return n * LN2 + 2 * s * polynomial(_ATANH, s * s)
-
-
-@jax.jit
 def _below(x: jax.Array, top: jax.Array) -> jax.Array:
     """If `x` is a product, `x - top` would be fused with it, and so miss the rounding of `top`."""
     return smaller_and_larger(x, jnp.broadcast_to(top, x.shape))[0] - top
@@ -97,13 +80,10 @@ def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 class CpuFloat64(Arithmetic):
-    """The arithmetic of programs that are compiled with `COMPILER_OPTIONS`."""
+    """The operations of `Arithmetic`, in their forms for float64 on a CPU."""
 
     def exp(self, x: jax.Array) -> jax.Array:
         return _exp(x)
-
-    def log1p(self, x: jax.Array) -> jax.Array:
-        return _log1p(x)
 
     def max(self, x: jax.Array) -> jax.Array:
         return self.stored(_fold(_larger, x))

@@ -174,7 +174,7 @@ class CrossEntropy(Loss):
             step = logits - centre
             step = jnp.where(logits < -HUGE, 0, step - total([p * step]))
             small = self.arithmetic.max(jnp.abs(step)) < SMALL_STEP
-            series = self.arithmetic.log1p(total([p * exp_excess(jnp.where(small, step, 0))]))
+            series = jnp.log1p(total([p * exp_excess(jnp.where(small, step, 0))]))
             return jnp.where(small, series, self._kl(p, entropy, z))
 
         return divergence
@@ -299,9 +299,6 @@ class ZeroOne(Loss):
 
     def error_from(self, y: jax.Array) -> Divergence:
         return lambda z: (z[0][0] != y[0]).astype(z[0].dtype)
-
-    def using(self, arithmetic: Arithmetic) -> Self:
-        return self  # JAX 0.10 cannot compile the CPU's barriers inside a vote's small loop
 
     def mean(self, z: jax.Array, axis: int, weights: jax.Array | None = None) -> jax.Array:
         """The label with the greatest share of the votes."""

@@ -20,7 +20,7 @@ def kind_of(device: jax.Device) -> str:
 
 @functools.cache
 def _compiled(function: Callable[..., PyTree], kind: str, static: tuple[str, ...]) -> Callable:
-    options = cpu.COMPILER_OPTIONS if kind == "cpu" else None
+    options = devices.ONE_CORE if kind == "cpu" else None
     return jax.jit(function, static_argnames=static, compiler_options=options)
 
 
