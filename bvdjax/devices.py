@@ -1,5 +1,6 @@
 """What the machine offers: devices, cores, memory and other hosts."""
 
+import contextlib
 import functools
 import importlib.metadata
 import math
@@ -7,7 +8,10 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 
 import jax
@@ -26,9 +30,33 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def host_devices() -> list[jax.Device]:
+    """The host's CPU as JAX's devices. There are none if `JAX_PLATFORMS` leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")
+    except RuntimeError:
+        return []
+
+
 def float64_devices() -> list[jax.Device]:
     """Where to compute in float64. A TPU has no hardware for it, so its host does the work."""
-    return jax.local_devices(backend="cpu" if jax.default_backend() == "tpu" else None)
+    if jax.default_backend() != "tpu":
+        return jax.local_devices()
+    if not host_devices():
+        raise ValueError(
+            "A TPU has no float64, so bvdjax needs the CPU too. Set JAX_PLATFORMS=tpu,cpu."
+        )
+    return host_devices()
+
+
+@contextlib.contextmanager
+def float64_on_host() -> Iterator[None]:
+    """Compute in float64 on the CPU, or on the accelerator if JAX may not use the CPU.
+
+    This suits work that passes over host arrays once, and so would gain nothing from a GPU.
+    """
+    with jax.enable_x64(True), jax.default_device((host_devices() or float64_devices())[0]):
+        yield
 
 
 def capability() -> float:
@@ -76,7 +104,7 @@ def host_memory() -> int:
 def free_memory() -> int:
     """Bytes that one local device can still hand out."""
     stats = jax.local_devices()[0].memory_stats()
-    if stats:
+    if stats and stats.get("bytes_limit", 0) > 0:  # an allocator without a pool has no limit
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return host_memory() // jax.local_device_count()
 
@@ -93,9 +121,31 @@ def require_host_memory(size: int) -> None:
 
 def out_of_memory(error: BaseException) -> bool:
     """Whether `error` says that the host or a device ran out of memory."""
-    return isinstance(error, MemoryError) or any(
-        sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
-    )
+    # XLA's own allocator says the first. The CUDA driver, cuBLAS and cuDNN say the others.
+    signs = "RESOURCE_EXHAUSTED|out.of.memory|_ALLOC_FAILED"
+    return isinstance(error, MemoryError) or bool(re.search(signs, str(error), re.IGNORECASE))
+
+
+def with_time_limit[Result](function: Callable[[], Result], seconds: float) -> Result:
+    """Call `function` in another thread, and raise `TimeoutError` if it has not ended in time.
+
+    Work on a device cannot be interrupted, so a late thread is left behind. It does not keep Python
+    from exiting, as a thread of a pool would.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"It did not end within {seconds:g} seconds.")
+    return outcome.result()
 
 
 def _control_groups(controller: str) -> list[Path]:
@@ -162,33 +212,40 @@ def _cuda_fault(card: str) -> str:
     """Why JAX cannot use a card, given as `Tesla T4, 550.54.15, 7.5`, and what to do."""
     if sys.platform == "win32":
         return "JAX has no CUDA build for Windows. Run it under WSL2."
-    suitable = ["cuda12"]
+    best = "cuda12"
     if numbers := re.search(r", (\d+)[\d.]*, (\d+\.\d+)$", card):
         driver, compute_capability = int(numbers[1]), float(numbers[2])
         if driver < 525:
             return "JAX needs NVIDIA's driver 525 or later. Update the driver."
         if driver >= 580 and compute_capability >= 7.5:
-            suitable.append("cuda13")
-    for extra in "cuda13", "cuda12":
-        try:
-            version = importlib.metadata.version(f"jax-{extra}-plugin")
-        except importlib.metadata.PackageNotFoundError:
-            continue
-        if extra not in suitable:
-            return (
-                "Its CUDA 13 plugin needs driver 580 and compute capability 7.5. Run: pip "
-                'uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install "jax[cuda12]"'
-            )
-        if version != jax.__version__:
-            return (
-                f"Its CUDA plugin is version {version}, but JAX is {jax.__version__}. "
-                f'Run: pip install "jax[{extra}]"'
-            )
+            best = "cuda13"
+    plugins = {
+        extra: plugin.version
+        for extra in ("cuda12", "cuda13")
+        for plugin in importlib.metadata.distributions(name=f"jax-{extra}-plugin")
+    }
+    if not plugins:
+        return f'Its CUDA plugin is not installed. Run: pip install "jax[{best}]"'
+    if "cuda13" in plugins and best == "cuda12":
         return (
-            "Its CUDA plugin did not start, and JAX's log above says why. Often LD_LIBRARY_PATH "
-            "leads to another CUDA: unset it. If the plugin was just installed, restart Python."
+            "Its CUDA 13 plugin needs driver 580 and compute capability 7.5. Run: pip "
+            'uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install "jax[cuda12]"'
         )
-    return f'Its CUDA plugin is not installed. Run: pip install "jax[{suitable[-1]}]"'
+    if len(plugins) > 1:
+        return (
+            "Its plugins for CUDA 12 and CUDA 13 are both installed, and they clash. Run: pip "
+            "uninstall jax-cuda12-plugin jax-cuda12-pjrt"
+        )
+    extra, version = plugins.popitem()
+    if version != jax.__version__:
+        return (
+            f"Its CUDA plugin is version {version}, but JAX is {jax.__version__}. "
+            f'Run: pip install "jax[{extra}]"'
+        )
+    return (
+        "Its CUDA plugin did not start, and JAX's log above says why. Often LD_LIBRARY_PATH "
+        "leads to another CUDA: unset it. If the plugin was just installed, restart Python."
+    )
 
 
 @functools.cache
@@ -201,9 +258,8 @@ def warn_if_gpu_unused() -> None:
 def join_hosts() -> None:
     """Join the other processes of a Slurm, Open MPI or TPU pod job. Call it before using JAX.
 
-    A process that has its host to itself, or that Slurm gave GPUs of its own, uses all the GPUs
-    that it sees. Processes that share a host's GPUs take one each. Hosts may start up to an hour
-    apart.
+    A process that has its host to itself, or that was given GPUs of its own, uses all the GPUs that
+    it sees. Processes that share a host's GPUs take one each. Hosts may start up to an hour apart.
 
     Example:
         >>> import bvdjax
@@ -231,11 +287,16 @@ def join_hosts() -> None:
 
 def _has_gpus_to_itself() -> bool:
     """Whether this process is alone on its host, or sees only GPUs that are meant for it."""
-    if local_processes := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
-        return local_processes == "1"
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        os.environ.get("SLURM_NTASKS") == os.environ.get("SLURM_STEP_NUM_NODES")
-        or "SLURM_GPUS_PER_TASK" in os.environ
-        or (visible is not None and "," not in visible)
-    )
+    environ = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environ:
+        on_this_host = float(environ["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    elif "SLURM_GPUS_PER_TASK" in environ:
+        return True
+    else:
+        tasks, hosts = environ.get("SLURM_NTASKS", 1), environ.get("SLURM_STEP_NUM_NODES", 1)
+        on_this_host = int(tasks) / int(hosts)
+    if on_this_host <= 1:
+        return True
+    # Processes that share their GPUs see at least one for each of them.
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    return visible is not None and len(visible.split(",")) < on_this_host

@@ -1,5 +1,8 @@
-"""Sharing trials among the devices of this process."""
+"""Sharing this process's devices: among the trials, and with the caller's own work."""
 
+import functools
+import os
+import sys
 from collections.abc import Callable
 
 import jax
@@ -7,6 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bvdjax.types import PyTree
+
+NO_MESH = (
+    "bvdjax sets the mesh from jax.set_mesh aside, because it gives each device whole copies of "
+    "the model. Pass a model that has no sharding constraints, and closes over no sharded arrays."
+)
 
 
 def shardings() -> tuple[NamedSharding, NamedSharding]:
@@ -32,3 +40,29 @@ def over_devices(function: Callable[..., PyTree], split: int, copied: int) -> ja
             check_vma=False,
         )
     return jax.jit(function, in_shardings=places, out_shardings=by_trial)
+
+
+def entry_point[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
+    """Decorate a public function that puts work on the devices, beside the caller's own work.
+
+    It runs outside any mesh from `jax.set_mesh`, which would clash with the way we share work among
+    the devices. If PyTorch is using a GPU, JAX takes that GPU's memory only as it needs it.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # read when JAX starts
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*args, **kwargs)
+        with jax.set_mesh(None):
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if "mesh" in str(error).lower():
+                    error.add_note(NO_MESH)
+                raise
+
+    return wrapped

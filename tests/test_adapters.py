@@ -1,9 +1,8 @@
 import dataclasses
 import functools
-import importlib
-import os
 
 import flax.linen as nn
+import frameworks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,10 +156,7 @@ def test_plain_functions():
 
 @pytest.mark.slow
 def test_nnx():
-    try:
-        nnx = importlib.import_module("flax.nnx")
-    except ImportError:
-        pytest.skip("this Flax's NNX does not import on this JAX")
+    nnx = frameworks.load("flax.nnx")
 
     class Network(nnx.Module):
         def __init__(self, rate=0.5, *, rngs):
@@ -376,7 +372,7 @@ def test_the_output_is_picked_as_it_is_now():
 
 
 def test_a_module_is_built_as_its_function_builds_it_now():
-    eqx = pytest.importorskip("equinox")
+    eqx = frameworks.load("equinox")
 
     def build(key):
         return eqx.nn.Sequential([eqx.nn.Dropout(rate), eqx.nn.Linear(4, 3, key=key)])
@@ -389,7 +385,7 @@ def test_a_module_is_built_as_its_function_builds_it_now():
 
 
 def test_a_builder_may_have_other_arguments():
-    eqx = pytest.importorskip("equinox")
+    eqx = frameworks.load("equinox")
     params = as_model(functools.partial(eqx.nn.Linear, 4, 3)).init(KEYS[0], X)["params"]
     np.testing.assert_array_equal(params.weight, eqx.nn.Linear(4, 3, key=KEYS[0]).weight)
 
@@ -400,7 +396,7 @@ def test_whole_numbers_that_would_wrap_are_refused():
 
 
 def test_equinox():
-    eqx = pytest.importorskip("equinox")
+    eqx = frameworks.load("equinox")
 
     class Network(eqx.Module):
         norm: eqx.nn.BatchNorm
@@ -436,8 +432,7 @@ def test_equinox():
 
 @pytest.mark.slow
 def test_keras():
-    os.environ.setdefault("KERAS_BACKEND", "jax")
-    keras = pytest.importorskip("keras")
+    keras = frameworks.load("keras")
     from bvdjax.models.adapters import from_keras
 
     layers = [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Dropout(0.5)]

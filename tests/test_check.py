@@ -1,5 +1,7 @@
 """`bvdjax check` passes on a sound machine, and fails when a part gives wrong values."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +70,16 @@ def test_a_crash_is_one_line_and_the_other_checks_still_run(monkeypatch, capsys)
     assert "RuntimeError at check/values.py:" in output
     assert "ptxas exited with status 139\nok     device" in output
     assert "1 failed" in output
+
+
+def test_a_check_that_hangs_ends_the_report(monkeypatch, capsys):
+    released = threading.Event()
+    monkeypatch.setattr(report, "CHECK_SECONDS", 0.01)
+    assert report.run({"kernel": released.wait, "later": lambda: ("ok", "")}) == 1
+    released.set()
+    output = capsys.readouterr().out
+    assert output.startswith("FAILED kernel")
+    assert "later" not in output
 
 
 def test_an_unused_gpu_fails(monkeypatch, capsys):

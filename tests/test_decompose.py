@@ -2,6 +2,7 @@ import dataclasses
 import pickle
 from pathlib import Path
 
+import frameworks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -295,7 +296,7 @@ def test_inputs_and_the_x64_flag_are_left_alone(rng):
 
 
 def test_pytorch_tensors(rng):
-    torch = pytest.importorskip("torch")
+    torch = frameworks.load("torch")
     z, y = case(rng, "cross_entropy")
     z = torch.tensor(z, requires_grad=True).bfloat16()
     result = decompose(list(z), torch.tensor(y), "cross_entropy")

@@ -2,13 +2,12 @@
 
 import doctest
 import importlib
-import importlib.util
 import inspect
 import re
 import runpy
 import shlex
 
-import jax
+import frameworks
 import pytest
 from commands import ROOT
 from matplotlib import pyplot
@@ -17,8 +16,7 @@ from bvdjax.cli import flags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("bvdjax/**/*.py")) if ">>>" in path.read_text("utf-8")]
-OPTIONAL = ("equinox", "keras", "mlxtend", "tensorboardX", "torch", "transformers")
-NNX_IMPORTS = jax.__version_info__ < (0, 12)  # flax.nnx 0.12.12 does not import on JAX 0.12
+OPTIONAL = ("equinox", "flax.nnx", "keras", "mlxtend", "tensorboardX", "torch", "transformers")
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +41,7 @@ def sections(page):
 def lacking(code):
     """The optional packages that the code imports and that are not installed."""
     imported = " ".join(re.findall(r"^(?:from|import) .*", code, re.M))
-    missing = [p for p in OPTIONAL if p in imported and not importlib.util.find_spec(p)]
-    return missing + ["nnx"] * ("nnx" in imported and not NNX_IMPORTS)
+    return [p for p in OPTIONAL if p.split(".")[-1] in imported and not frameworks.can_load(p)]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +80,12 @@ def test_documented_commands_parse(monkeypatch):
         monkeypatch.setattr("sys.argv", [module, *shlex.split(rest.replace("--help", ""))])
         with pytest.raises(Parsed):
             importlib.import_module(module).main()
+
+
+def test_nothing_says_to_install_the_package_by_name():
+    """It is not on PyPI, where its name may be a stranger's."""
+    for path in *PAGES, *ROOT.glob("bvdjax/**/*.py"), *ROOT.glob("experiments/notebooks/*.*"):
+        assert not re.search(r"install\W+bvdjax\[|pip install\W+bvdjax", path.read_text("utf-8"))
 
 
 def test_links_lead_to_files():

@@ -4,8 +4,11 @@ import json
 import os
 import socket
 import sys
+import types
+from unittest import mock
 
 import commands
+import frameworks
 import jax
 import pytest
 
@@ -14,6 +17,7 @@ from bvdjax import devices
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not devices.on_cpu(), reason="stands in for NVIDIA's Linux tools"
 )
+BOTH = {"cuda12": "0.10.2", "cuda13": jax.__version__}
 
 
 @pytest.fixture
@@ -46,6 +50,8 @@ def machine(tmp_path, monkeypatch):
         ("Tesla T4, 580.82.07, [N/A]", {}, 'not installed. Run: pip install "jax[cuda12]"'),
         ("Tesla T4, 580.82.07, 7.5", {"cuda12": "0.7.2"}, f"0.7.2, but JAX is {jax.__version__}"),
         ("Tesla T4, 550.54.15, 7.5", {"cuda13": jax.__version__}, "needs driver 580"),
+        ("Tesla T4, 580.82.07, 7.5", BOTH, "pip uninstall jax-cuda12-plugin"),
+        ("Tesla T4, 550.54.15, 7.5", BOTH, "pip uninstall jax-cuda13-plugin"),
         ("Tesla T4, 515.65.01, 7.5", {"cuda12": jax.__version__}, "driver 525 or later"),
         ("Tesla T4, 550.54.15, 7.5", {"cuda12": jax.__version__}, "LD_LIBRARY_PATH"),
     ],
@@ -137,12 +143,27 @@ def open_mpi(rank, hosts):
             marks=pytest.mark.slow,
         ),
         pytest.param([open_mpi(0, 1), open_mpi(1, 1)], ["0", "1"], marks=pytest.mark.slow),
+        ([open_mpi(r, 1) | {"CUDA_VISIBLE_DEVICES": str(r)} for r in (0, 1)], ["all", "all"]),
     ],
 )
 def test_each_process_of_a_job_gets_its_gpus(loopback, environments, gpus):
     processes = [commands.start(JOIN, **environment) for environment in environments]
     for rank, process in enumerate(processes):
         assert json.dumps([rank, 2, gpus[rank]]) in commands.finish(process)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [{"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, {"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}],
+)
+@pytest.mark.parametrize(("visible", "ids"), [("6,7", []), ("0,1,2,3", None)])
+def test_four_processes_share_gpus_only_if_they_see_four(loopback, monkeypatch, job, visible, ids):
+    """No ids keep all the visible GPUs. With None, JAX takes that of the local rank."""
+    for name, value in (job | {"CUDA_VISIBLE_DEVICES": visible}).items():
+        monkeypatch.setenv(name, value)
+    with mock.patch("jax.distributed.initialize") as initialize, mock.patch("jax.config.update"):
+        devices.join_hosts()
+    assert initialize.call_args.kwargs["local_device_ids"] == ids
 
 
 def test_outside_a_job_there_is_nothing_to_join(loopback):
@@ -152,3 +173,63 @@ def test_outside_a_job_there_is_nothing_to_join(loopback):
 def test_a_single_core_is_named_in_the_singular(monkeypatch):
     monkeypatch.setattr(os, "process_cpu_count", lambda: 1)
     assert devices.describe() == "1 CPU core"
+
+
+# As under JAX_PLATFORMS=cuda, JAX has one backend, and it is not called "cpu".
+STAND_IN = """
+import os, sys, jax, numpy as np
+from jax._src import xla_bridge
+def make_client():
+    print("preallocate:", os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))
+    return xla_bridge.make_cpu_client()
+xla_bridge.register_backend_factory("standin", make_client)
+jax.config.update("jax_platforms", "standin")
+import bvdjax
+x = np.random.default_rng(0).normal(size=(20, 2))
+"""
+
+
+def test_without_a_cpu_backend_the_device_does_the_hosts_work():
+    code = """
+from sklearn.linear_model import Ridge
+trials = bvdjax.train(Ridge(), x, x[:, 0], loss="squared_error", trials=2)
+rows, model = trials.rows(0), trials.variables[0]
+assert np.isclose(trials.train_loss[0], np.mean((model.predict(x[rows]) - x[rows, 0]) ** 2))
+bvdjax.devices.free_memory = lambda: 0  # so that the estimator would rather use the host
+readout = bvdjax.Readout(np.stack([x, x]), np.ones((2, 2, 1)))
+result = bvdjax.decompose(readout, x[:, 0], "squared_error")
+assert np.isclose(result.risk, np.mean(x[:, 1] ** 2))
+"""
+    assert "preallocate: None" in commands.finish(commands.start(STAND_IN + code))
+
+
+def test_a_tpu_without_its_host_is_refused(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(devices, "host_devices", list)
+    with pytest.raises(ValueError, match="JAX_PLATFORMS=tpu,cpu"):
+        devices.float64_devices()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", [{}, {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}])
+def test_jax_leaves_pytorch_the_gpus_memory_unless_the_user_chose(chosen):
+    frameworks.load("torch")
+    code = """
+import torch
+torch.cuda.is_initialized = lambda: True
+rows = bvdjax.subsets(len(bvdjax.load_dataset("digits").x_train), trials=2)
+bvdjax.decompose_model(torch.nn.Linear(2, 1), None, x, x[:, 0], "squared_error")
+"""
+    expected = chosen.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert f"preallocate: {expected}" in commands.finish(commands.start(STAND_IN + code, **chosen))
+
+
+@pytest.mark.parametrize(
+    ("stats", "free"),
+    [({"bytes_in_use": 3, "bytes_limit": 10}, 7), ({"bytes_in_use": 3}, 99), (None, 99)],
+)
+def test_an_allocator_need_not_have_a_limit(monkeypatch, stats, free):
+    device = types.SimpleNamespace(memory_stats=lambda: stats)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(devices, "host_memory", lambda: 99 * jax.local_device_count())
+    assert devices.free_memory() == free

@@ -3,6 +3,7 @@
 import importlib
 import shutil
 
+import frameworks
 import jax
 import numpy as np
 import pandas as pd
@@ -100,7 +101,7 @@ def test_the_sources_sum_to_the_risk(tiny):
 
 @pytest.mark.slow
 def test_a_language_models_units(tmp_path, monkeypatch):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch, transformers = frameworks.load("torch"), frameworks.load("transformers")
     torch.manual_seed(0)
     tokenizer = transformers.ByT5Tokenizer()
     config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=4, n_layer=1, n_head=1)

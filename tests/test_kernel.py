@@ -1,5 +1,8 @@
 """The Hopper kernel: on a GPU, in JAX's GPU interpreter, and lowered. Also the code around it."""
 
+import threading
+
+import commands
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -166,6 +169,35 @@ def test_a_faulty_kernel_gives_way_with_one_warning(
             assert_agrees_with_the_oracle(transform, *operands(rng, 2))
     jax.clear_caches()
     assert len(caught) == 1
+
+
+@pytest.mark.usefixtures("as_on_hopper")
+def test_a_self_test_that_never_ends_gives_way(rng, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(pooling, "kernel_errors", released.wait)
+    monkeypatch.setattr(pooling, "SELF_TEST_SECONDS", 0.01)
+    with pytest.warns(RuntimeWarning, match="TimeoutError"):
+        assert_agrees_with_the_oracle(jax.vmap, *operands(rng, 2))
+    released.set()
+
+
+def test_a_kernel_that_blocks_the_gpu_ends_the_process_with_the_way_out():
+    code = """
+import threading, jax.numpy as jnp
+from bvdjax.models import pooling
+pooling.SELF_TEST_SECONDS = pooling.ANSWER_SECONDS = 0.01
+pooling.kernel_errors = jnp.ones = lambda *arguments: threading.Event().wait()
+pooling.kernel_works()
+"""
+    assert "BVDJAX_KERNEL=0" in commands.finish(commands.start(code), 1)
+
+
+def test_the_kernel_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(pooling.devices, "capability", lambda: 9.0)
+    monkeypatch.delenv("BVDJAX_KERNEL", raising=False)
+    assert pooling.has_kernel()
+    monkeypatch.setenv("BVDJAX_KERNEL", "0")
+    assert not pooling.has_kernel()
 
 
 @pytest.mark.usefixtures("as_on_hopper")

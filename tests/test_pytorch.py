@@ -1,15 +1,17 @@
 """PyTorch and Hugging Face models, against members worked out from their own layers."""
 
 import copy
+import importlib
 
+import frameworks
 import numpy as np
 import oracle
 import pytest
 
 import bvdjax
 
-torch = pytest.importorskip("torch")
-prune = pytest.importorskip("torch.nn.utils.prune")
+torch = frameworks.load("torch")
+prune = importlib.import_module("torch.nn.utils.prune")
 nn, F = torch.nn, torch.nn.functional
 
 X = torch.from_numpy(np.random.default_rng(0).normal(size=(6, 4)).astype("f"))
@@ -236,7 +238,7 @@ LAYERS = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def tiny(name):
-    kind = getattr(pytest.importorskip("transformers"), name)
+    kind = getattr(frameworks.load("transformers"), name)
     sizes = {"intermediate_size": 8, "initializer_range": 0.5}
     if name.startswith("T5"):
         sizes = {"d_ff": 8, "d_kv": 4, "num_decoder_layers": 1, "decoder_start_token_id": 0}
@@ -280,7 +282,7 @@ def test_a_language_models_tokens_however_they_are_labelled(monkeypatch):
 
 @pytest.mark.slow
 def test_distilgpt2s_risk_is_the_loss_that_transformers_reports():
-    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    transformers, name = frameworks.load("transformers"), "distilbert/distilgpt2"
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
@@ -292,3 +294,50 @@ def test_distilgpt2s_risk_is_the_loss_that_transformers_reports():
     result = bvdjax.decompose_model(model, None, batch, loss=SOFTMAX)
     assert result.risk == pytest.approx(model(**batch).loss.item(), rel=1e-5)
     assert (result.members, result.examples) == (768, batch.attention_mask.sum() - 2)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, seed, kind):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.first, self.head = nn.Linear(2, 4), nn.Linear(5, 3)
+        self.rnn = kind(4, 5, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.rnn(self.first(x))[0][:, -1])
+
+
+class LikeCudnn(torch.overrides.TorchFunctionMode):
+    """Refuses, as cuDNN does, the backward pass of an RNN that ran in evaluation mode."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def refuse(gradient):
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+        result = function(*args, **kwargs or {})
+        is_rnn = getattr(function, "__name__", "") in ("lstm", "gru", "rnn_tanh")
+        if is_rnn and torch.backends.cudnn.enabled and not args[-3] and result[0].requires_grad:
+            result[0].register_hook(refuse)
+        return result
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
+)
+def test_the_units_before_an_rnn_need_no_backward_pass_through_cudnn(kind, device):
+    nets, x, expected = [Recurrent(seed, kind).eval() for seed in range(2)], X.reshape(6, 2, 2), []
+    for net in nets:  # the first layer's units are the inputs
+        paths = torch.autograd.functional.jacobian(lambda gate, n=net: n(x * gate), torch.ones(2))
+        expected.append((2 * paths.movedim(-1, 0) + net(x) - paths.sum(-1)).detach().numpy())
+    with LikeCudnn():
+        with pytest.raises(RuntimeError, match="training mode"):
+            nets[0](x).sum().backward()
+        nets = [net.to(device) for net in nets]
+        result = bvdjax.decompose_model(nets[0], nets, x, Y, SOFTMAX, depth=2)
+    rtol = 1e-3 if device == "cpu" else 0.05  # a GPU may multiply in TF32
+    oracle.assert_terms(result, np.stack(expected), Y, SOFTMAX, rtol=rtol)
+    assert torch.backends.cudnn.enabled

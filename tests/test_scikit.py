@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 
+import frameworks
 import joblib
 import numpy as np
 import pandas as pd
@@ -244,7 +245,7 @@ def test_zero_one_is_the_error_of_predict_even_on_a_label_never_seen():
     ],
 )
 def test_fitted_estimators_give_the_terms_of_mlxtend(model, y, y_test, loss, theirs):
-    evaluate = pytest.importorskip("mlxtend.evaluate")
+    evaluate = frameworks.load("mlxtend.evaluate")
     expected = evaluate.bias_variance_decomp(clone(model), X, y, X_TEST, y_test, theirs, 7, 1)
     rng = np.random.RandomState(1)
     samples = [rng.choice(120, 120) for _ in range(7)]
@@ -522,7 +523,7 @@ def test_a_sweep_does_not_choose_cross_entropy_for_a_forest(tmp_path):
     "library, name", [("xgboost", "XGBClassifier"), ("lightgbm", "LGBMClassifier")]
 )
 def test_other_libraries_estimators(library, name, tmp_path):
-    model = getattr(pytest.importorskip(library), name)(n_estimators=3)
+    model = getattr(frameworks.load(library), name)(n_estimators=3)
     trials = train(model, LABELS, "cross_entropy")
     trials.save(tmp_path / "trials.npz")
     result = bvdjax.load_trials(tmp_path / "trials.npz", model).decompose(X_TEST, LABELS_TEST)

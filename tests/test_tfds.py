@@ -4,6 +4,7 @@ import io
 import socket
 import sys
 
+import frameworks
 import numpy as np
 import pytest
 
@@ -16,8 +17,8 @@ LABELS = np.arange(30) % 3
 @pytest.fixture(scope="module")
 def toys():
     """Builders by name. An example's `row` is its index in `IMAGES`."""
-    tfds = pytest.importorskip("tensorflow_datasets")
-    pytest.importorskip("array_record")
+    tfds = frameworks.load("tensorflow_datasets")
+    frameworks.load("array_record")
     from PIL import Image
 
     class ToyShapes(tfds.core.GeneratorBasedBuilder):

@@ -16,7 +16,8 @@ from bvdjax.models import pooling
 
 PACKAGES = ("bvdjax", "jax", "jaxlib", "flax", "optax", "numpy", "scipy")
 PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
-SETTINGS = ("JAX_PLATFORMS", "JAX_ENABLE_X64", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES")
+SETTINGS = ("JAX_PLATFORMS", "JAX_ENABLE_X64", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES", "BVDJAX_KERNEL")
+CHECK_SECONDS = 300  # after which a check is taken to hang
 
 # Training gets more room than rounding needs, because rounding may switch a ReLU on or off.
 TRAINING_TOLERANCE = {"float32": 0.01, "bfloat16": 0.1}
@@ -90,7 +91,10 @@ def run(chosen: dict[str, Check]) -> int:
     failures = 0
     for name, check in chosen.items():
         try:
-            status, finding = check()
+            status, finding = devices.with_time_limit(check, CHECK_SECONDS)
+        except TimeoutError as error:  # the later checks would wait behind it on the device
+            print(f"{'FAILED':7}{name:28}{error} The other checks are left out.", flush=True)
+            return failures + 1
         except Exception as error:  # one broken part must not hide the state of the others
             status, finding = "FAILED", _summary(error)
         failures += status == "FAILED"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bvdjax import checks
+from bvdjax import checks, sharding
 from bvdjax.estimators.arguments import checked_readout
 from bvdjax.estimators.losses import Loss, get_loss
 from bvdjax.estimators.readout import Readout
@@ -19,6 +19,7 @@ from bvdjax.types import ArrayLike
 SIMILARITIES = ("correlation", "loss", "weights", "first_layer", "shuffle")
 
 
+@sharding.entry_point
 def allocate(
     readout: Readout,
     *,

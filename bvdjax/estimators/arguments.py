@@ -157,15 +157,21 @@ def _without_padding(what: str, y: ArrayLike, weights: Array) -> Array:
 
 
 def _as_array(what: str, value: ArrayLike) -> Array:
-    """JAX's own arrays and tracers as they are; anything else as NumPy."""
+    """JAX's own arrays and tracers stay JAX's; anything else becomes NumPy."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
-        return jnp.stack(value)
-    return value if isinstance(value, jax.Array) else checks.as_numpy(what, value)
+        value = jnp.stack(value)
+    if not isinstance(value, jax.Array):
+        return checks.as_numpy(what, value)
+    # JAX cannot tell how to gather or scan an array that is split over a mesh's explicit axes.
+    if jax.sharding.get_abstract_mesh().explicit_axes and any(jax.typeof(value).sharding.spec):
+        return jax.sharding.reshard(value, jax.P())
+    return value
 
 
 def _on_host(what: str, value: ArrayLike) -> Array:
-    """Tracers as they are; anything else as NumPy."""
-    return value if isinstance(value, jax.core.Tracer) else checks.as_numpy(what, value)
+    """Tracers stay tracers; anything else becomes NumPy."""
+    is_traced = isinstance(value, jax.core.Tracer)
+    return _as_array(what, value) if is_traced else checks.as_numpy(what, value)
 
 
 def _checked_array(predictions: ArrayLike, loss: Loss) -> Array:

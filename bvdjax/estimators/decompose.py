@@ -5,7 +5,7 @@ from typing import NoReturn
 import jax
 import numpy as np
 
-from bvdjax import checks
+from bvdjax import checks, sharding
 from bvdjax.estimators.arguments import Problem, make_problem
 from bvdjax.estimators.decomposition import Decomposition
 from bvdjax.estimators.estimate import Estimate
@@ -14,6 +14,7 @@ from bvdjax.estimators.readout import Readout
 from bvdjax.types import ArrayLike
 
 
+@sharding.entry_point
 def decompose(
     predictions: Readout | ArrayLike,
     targets: ArrayLike,

@@ -100,7 +100,7 @@ class Loss:
 
     def _constant_loss(self, y: np.ndarray, shares: np.ndarray) -> float:
         """Under every Bregman loss the best constant predicts the targets' mean."""
-        with jax.enable_x64(True), jax.default_device(devices.float64_devices()[0]):
+        with devices.float64_on_host():
             targets = jnp.asarray(y.T, jnp.float64)
             mean = (targets @ shares)[:, None]
             best = jnp.broadcast_to(self.link(mean, jnp.zeros_like(mean)), targets.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bvdjax import checks, devices
+from bvdjax import checks, devices, sharding
 from bvdjax.estimators.arguments import Problem, make_problem, select_examples, unpadded
 from bvdjax.estimators.decompose import explain_not_finite
 from bvdjax.estimators.losses import Loss
@@ -45,6 +45,7 @@ class Split:
         return "\n".join(f"{name:{width}}  {value:.6g}" for name, value in rows.items())
 
 
+@sharding.entry_point
 def split_by_source(
     predictions: ArrayLike,
     targets: ArrayLike,
@@ -96,7 +97,7 @@ def split_by_source(
             f"This split does not hold under {loss.name}. The symmetric split needs squared_error; "
             "the ordered one takes any loss but zero_one."
         )
-    with jax.enable_x64(True), jax.default_device(devices.float64_devices()[0]):
+    with devices.float64_on_host():
         risk, bias, parts = jax.device_get(_split(problem, loss, grid, symmetric))
     if not np.isfinite([risk, bias, *parts]).all():
         explain_not_finite(problem, loss)

@@ -1,9 +1,9 @@
 """The CNN's last hidden layer: a fused kernel where it passes a self-test, else plain XLA."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,10 @@ from bvdjax.models import tuning
 from bvdjax.models.convolution import convolve, patches, windows_times
 
 TOLERANCE = 0.01  # of the kernel's relative errors; bfloat16's rounding gives 0.003
+# The self-test compiles two small programs. The kernel's threads wait for each other, so a fault in
+# it may well show as a hang.
+SELF_TEST_SECONDS = 120
+ANSWER_SECONDS = 30  # for a trivial sum, which shows whether the GPU still works
 
 
 def pooled_convolution(images: jax.Array, weights: jax.Array) -> jax.Array:
@@ -53,8 +57,8 @@ def fused(windows: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def has_kernel() -> bool:
-    """Whether the device is a Hopper GPU, for which the kernel is written."""
-    return devices.capability() == 9
+    """Whether the device is a Hopper GPU, and the user has not turned its kernel off."""
+    return devices.capability() == 9 and os.environ.get("BVDJAX_KERNEL") != "0"
 
 
 def kernel_errors(
@@ -91,17 +95,28 @@ def kernel_errors(
 
 @functools.cache
 def kernel_works() -> bool:
-    """Whether the kernel compiles and agrees with the portable path. Warns, once, if not."""
-    # The caller is usually being traced. Another thread is outside its trace, and gets numbers.
-    with ThreadPoolExecutor(1) as pool:
-        comparison = pool.submit(kernel_errors)
-    if (error := comparison.exception()) is not None:
+    """Whether the kernel runs in time and agrees with the portable path. Warns, once, if not.
+
+    Raises:
+        RuntimeError: If the kernel has left the GPU unable to run the portable path either.
+    """
+    try:  # The caller is usually being traced. Another thread is outside its trace.
+        errors = devices.with_time_limit(kernel_errors, SELF_TEST_SECONDS)
+    except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         fault = f"failed ({type(error).__name__}: {first_line})"
-    elif all(size < TOLERANCE for size in comparison.result().values()):
-        return True
     else:
-        fault = f"disagrees with the portable path (relative errors: {comparison.result()})"
+        if all(size < TOLERANCE for size in errors.values()):
+            return True
+        fault = f"disagrees with the portable path (relative errors: {errors})"
+    try:  # A kernel that hangs or crashes on a GPU takes that GPU from the whole process.
+        devices.with_time_limit(_use_the_device, ANSWER_SECONDS)
+    except Exception as error:
+        raise RuntimeError(
+            f"The Hopper kernel {fault}, and the GPU no longer answers. Start Python again with "
+            "BVDJAX_KERNEL=0 in the environment, which takes the portable path. Please report "
+            "this, with the output of `bvdjax check`."
+        ) from error
     warnings.warn(
         f"The Hopper kernel {fault}. The CNN takes the portable path, which is slower and gives "
         "the same results. Please report this, with the output of `bvdjax check`.",
@@ -109,3 +124,7 @@ def kernel_works() -> bool:
         stacklevel=2,
     )
     return False
+
+
+def _use_the_device() -> float:
+    return float(jnp.ones(8).sum())

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bvdjax import devices
+from bvdjax import devices, sharding
 from bvdjax.estimators.decomposition import Decomposition
 from bvdjax.estimators.estimate import Estimate
 from bvdjax.estimators.losses import CrossEntropy, Loss, get_loss
@@ -27,6 +27,7 @@ from bvdjax.reading.scoring import Scoring
 from bvdjax.types import ArrayLike, Inputs, PyTree, UserModel
 
 
+@sharding.entry_point
 def decompose_model(
     model: UserModel,
     parameters: PyTree,

@@ -5,7 +5,8 @@ that is tied to an embedding counts as much as an `nn.Linear`.
 """
 
 import collections
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 SOFTMAXES = (functional.softmax, torch.softmax, torch.Tensor.softmax)
 SIGMOIDS = (functional.sigmoid, torch.sigmoid, torch.Tensor.sigmoid)
 
@@ -77,6 +79,9 @@ class Watch(TorchFunctionMode):
             kind = (function, layer.weight.shape)
             result = self._visit(Place(*kind, self._calls[kind]), layer)
             self._calls[kind] += 1
+        elif function in RECURRENCES and torch.is_grad_enabled():
+            with _without_cudnn():  # which refuses an RNN's backward pass in evaluation mode
+                result = function(*args, **(kwargs or {}))
         else:
             result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and result._base is None:  # a view takes no memory
@@ -116,6 +121,16 @@ class LogitsWatch(TorchFunctionMode):
         is_view = z._base is probabilities and z.numel() == logits.numel() and z.is_contiguous()
         is_unchanged = (z is probabilities or is_view) and probabilities._version == 0
         return logits.reshape(z.shape) if is_unchanged else z
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Unlike `torch.backends.cudnn.flags`, this leaves cuDNN's other settings as they are."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _as_layer(function: Function, args: Sequence, kwargs: Mapping) -> LinearCall | None:

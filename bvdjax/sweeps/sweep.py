@@ -11,7 +11,7 @@ import jax
 import optax
 import pandas as pd
 
-from bvdjax import checks, devices
+from bvdjax import checks, devices, sharding
 from bvdjax.data.dataset import Dataset
 from bvdjax.progress import Bar
 from bvdjax.sweeps import identity
@@ -39,6 +39,7 @@ DECOMPOSE_OPTIONS = (
 OPTION_DEFAULTS = {"depth": 1, "per_example": False, "per_member": False, "unbiased": False}
 
 
+@sharding.entry_point
 def sweep(
     recipe: str | Recipe | None = None,
     *,

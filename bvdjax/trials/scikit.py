@@ -13,7 +13,7 @@ import numpy as np
 import sklearn
 from sklearn.pipeline import Pipeline
 
-from bvdjax import checks
+from bvdjax import checks, devices
 from bvdjax.estimators.losses import Loss
 from bvdjax.reading import scikit_targets
 from bvdjax.reading.batches import count_rows
@@ -155,7 +155,7 @@ class ScikitJob:
         # Padded to one size for all trials, so that the loss is compiled once.
         padding = (0, self.draws.size - len(rows)), (0, 0)
         y = np.pad(self.draws.labels(one.trial)[rows, 0], padding)
-        with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with devices.float64_on_host():
             losses = np.asarray(_losses(self._loss, np.pad(predicted, padding).T, y.T))
         return float(np.average(losses[: len(rows)], weights=self.draws.weights[rows, 0]))
 

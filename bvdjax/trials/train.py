@@ -5,6 +5,7 @@ from typing import Any
 
 import optax
 
+from bvdjax import sharding
 from bvdjax.progress import Bar
 from bvdjax.training import hosts
 from bvdjax.training.checkpoints import Checkpoints
@@ -16,6 +17,7 @@ from bvdjax.trials.trials import Trials
 from bvdjax.types import ArrayLike, Inputs, UserModel
 
 
+@sharding.entry_point
 def train(
     model: UserModel,
     x: Inputs,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bvdjax import checks
+from bvdjax import checks, sharding
 from bvdjax.estimators.decomposition import Decomposition
 from bvdjax.estimators.losses import LOSSES, Loss, get_loss
 from bvdjax.estimators.readout import Readout
@@ -131,14 +131,17 @@ class Trials:
         """The indices of the rows that a trial trained on."""
         return self._draws.rows(trial)
 
+    @sharding.entry_point
     def predict(self, x: Inputs, epoch: int | None = None) -> np.ndarray:
         """The outputs on `x`, `[trial, example, output]`, on the scale that the loss takes."""
         return predictions_of(self._reader(epoch), self._ordered(x))
 
+    @sharding.entry_point
     def readout(self, x: Inputs, epoch: int | None = None) -> Readout:
         """The last layer on all of `x` at once. `decompose` streams it instead."""
         return readout_of(self._reader(epoch), self._ordered(x))
 
+    @sharding.entry_point
     def decompose(
         self,
         x: Inputs,
@@ -183,6 +186,7 @@ class Trials:
         numbers = np.arange(len(self)).reshape(*grid.values())
         return np.moveaxis(numbers, list(grid).index(source), -1).ravel().tolist()
 
+    @sharding.entry_point
     def training_scores(self, x: Inputs) -> dict[str, float]:
         """The mean over trials of their scores on their own rows and labels, noise included.
 
@@ -236,6 +240,7 @@ class Trials:
             example_weights=weights.ravel(),
         )
 
+    @sharding.entry_point
     def save(self, path: str | Path) -> None:
         """Write the trials to one NPZ file, which `load_trials` reads. Nothing is pickled.
 
@@ -275,6 +280,7 @@ class Trials:
         return checks.in_column_order(x, self._columns)
 
 
+@sharding.entry_point
 def load_trials(path: str | Path, model: UserModel = None) -> Trials:
     """Read trials that `Trials.save` wrote, or one of the files in a run's `weights/`.
 
