@@ -1,6 +1,6 @@
 """Compile the presets for a T4, an A100 and an H100, check their memory, and model their time.
 
-Needs `pip install "jax[cuda13]"` but no GPU, and takes some minutes. Nothing here is measured.
+Needs `pip install ".[cuda]"` but no GPU, and takes some minutes. Nothing here is measured.
 """
 
 import contextlib

@@ -15,7 +15,6 @@ from jax.experimental import topologies
 
 ENVIRONMENT = {
     "XLA_FLAGS": "--xla_gpu_autotune_level=0",
-    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     "JAX_PLATFORMS": "cpu",
 }
 # The shares of its peak bandwidth and matrix rate that an H100 sustains, assumed for every card.

@@ -1,11 +1,13 @@
 """Running a notebook's cells in a small form, as Colab would.
 
 `python tests/notebooks.py REPOSITORY` runs both notebooks, install cell included, in the current
-folder. It changes the packages of the Python that runs it, so give it an environment of its own.
+folder. Each may ask for one restart. It changes the packages of the Python that runs it, so give it
+an environment of its own.
 """
 
 import importlib
 import json
+import multiprocessing
 import sys
 import types
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent.parent / "experiments" / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 SMALL = {"PRESET": "digits", "WIDTHS": [4], "TRIALS": 4, "EPOCHS": 2}
+ASKS_FOR_RESTART = 3  # an exit status
 IMPORTED_BY_COLAB = [
     "IPython",
     "numpy",
@@ -51,11 +54,32 @@ def colab_module():
     return types.SimpleNamespace(drive=types.SimpleNamespace(mount=mount), output=None)
 
 
-if __name__ == "__main__":
+def run_in_colab(repository, notebook):
+    """Choose "Run all" in this process, which has imported what Colab's kernel has."""
     for module in IMPORTED_BY_COLAB:
         importlib.import_module(module)
     sys.modules["google.colab"] = colab_module()
+    try:
+        run = run_all(code_cells(notebook), repository)["run"]
+    except RuntimeError as error:
+        if "Restart" not in str(error):
+            raise
+        print(error)
+        sys.exit(ASKS_FOR_RESTART)
+    assert list(run.to_pandas().trials) == [SMALL["TRIALS"]]
+    print(run)
+
+
+def in_new_process(*arguments):
+    """The exit status of `run_in_colab`."""
+    process = multiprocessing.get_context("spawn").Process(target=run_in_colab, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+if __name__ == "__main__":
     for notebook in NOTEBOOKS:
-        run = run_all(code_cells(notebook), sys.argv[1])["run"]
-        assert list(run.to_pandas().trials) == [SMALL["TRIALS"]]
-        print(run)
+        if (status := in_new_process(sys.argv[1], notebook)) == ASKS_FOR_RESTART:
+            status = in_new_process(sys.argv[1], notebook)
+        assert status == 0, notebook

@@ -1,5 +1,6 @@
 """The notebooks run, and their installer keeps the accelerator. CI also runs it on Colab's pins."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -59,6 +60,18 @@ def test_both_notebooks_install_alike():
     assert notebooks.code_cells(FIGURE)[0] == notebooks.code_cells(OWN_MODEL)[0]
 
 
+def test_the_installer_asks_for_a_restart_until_there_has_been_one(monkeypatch):
+    versions = {"numpy": "2.1.3"}
+    monkeypatch.setattr(install, "version", versions.get)
+    monkeypatch.setattr(install, "pip", lambda *arguments: versions.update(numpy="2.6.0"))
+    monkeypatch.setattr(os, "environ", {})
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"Restart.*numpy"):
+            install.install("cpu")
+    os.environ.clear()  # as a restart does
+    install.install("cpu")
+
+
 def test_a_wrong_repository_stops_the_notebook(tmp_path):
     with pytest.raises(RuntimeError, match="Check REPOSITORY"):
         notebooks.run_all(notebooks.code_cells(FIGURE)[:1], str(tmp_path / "no; such folder"))
@@ -85,11 +98,11 @@ def test_a_cpu_runtime_is_accepted(runtime, capsys):
 @pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
 def test_a_gpu_runtime_keeps_its_cuda_and_stops_without_it(runtime, monkeypatch, tmp_path, extra):
     runtime.write_text("#!/bin/sh\necho 'Tesla T4, 580.82.07, 7.5'\n")
-    (plugin := tmp_path / f"jax_{extra}_plugin-0.7.2.dist-info").mkdir()
-    (plugin / "METADATA").write_text(f"Name: jax-{extra}-plugin\nVersion: 0.7.2\n")
+    (plugin := tmp_path / f"jax_{extra}_plugin-0.11.1.dist-info").mkdir()
+    (plugin / "METADATA").write_text(f"Name: jax-{extra}-plugin\nVersion: 0.11.1\n")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert install.jax_requirement(install.accelerator()) == f"jax[{extra}]"
-    cause = "JAX_PLATFORMS set to cpu" if jax.config.jax_platforms else "plugin is version 0.7.2"
+    cause = "JAX_PLATFORMS set to cpu" if jax.config.jax_platforms else "plugin is version 0.11.1"
     with pytest.raises(RuntimeError, match=f"GPU is lost.*{cause}"):
         install.require(install.accelerator())
 

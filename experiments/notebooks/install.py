@@ -2,7 +2,8 @@
 
 A plain `pip install` goes wrong in Colab twice. It upgrades JAX and leaves the old CUDA plugin or
 libtpu behind, so that JAX falls back to the CPU. And it upgrades NumPy, which the kernel has
-already imported, so that the next import fails. This file imports nothing that pip might replace.
+already imported, so that the next import fails with an obscure error. This file brings the plugin
+along, and asks for a restart. It imports nothing that pip might replace.
 """
 
 import importlib
@@ -10,12 +11,12 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2]
 CUDA_EXTRAS = ("cuda13", "cuda12")
+REPLACED = "BVDJAX_REPLACED_PACKAGES"  # an environment variable, which lasts until the restart
 
 
 def accelerator() -> str:
@@ -41,7 +42,7 @@ def jax_requirement(platform: str) -> str:
     """JAX with the extra for `platform`. A CUDA plugin that is there already suits the driver."""
     if platform == "gpu":
         installed = (extra for extra in CUDA_EXTRAS if version(f"jax-{extra}-plugin"))
-        return f"jax[{next(installed, 'cuda12')}]"
+        return f"jax[{next(installed, 'cuda13')}]"
     return "jax[tpu]" if platform == "tpu" else "jax"
 
 
@@ -51,31 +52,28 @@ def imported_packages() -> dict[str, str | None]:
     return {name: version(name) for module in list(sys.modules) for name in owners.get(module, ())}
 
 
-def pip(*arguments: str) -> str:
-    """Run pip for this interpreter. Returns its complaint if it failed, and else nothing."""
+def pip(*arguments: str) -> None:
+    """Run pip for this interpreter, and show its output only if it fails."""
     command = [sys.executable, "-m", "pip", "--quiet", *arguments]
     finished = subprocess.run(command, capture_output=True, text=True)
     importlib.invalidate_caches()
-    return f"pip failed:\n{finished.stdout}{finished.stderr}" if finished.returncode else ""
+    if finished.returncode:
+        raise RuntimeError(f"pip failed:\n{finished.stdout}{finished.stderr}")
 
 
 def install(platform: str) -> None:
-    """Install the newest JAX that leaves every imported package as it is."""
-    requirements = str(SOURCE), jax_requirement(platform)
+    """Install bvdjax and JAX, and stop if that replaced a package that is already imported."""
     imported = imported_packages()
-    with tempfile.TemporaryDirectory() as folder:
-        pins = Path(folder, "pins.txt")
-        pins.write_text("".join(f"{name}=={loaded}\n" for name, loaded in imported.items()))
-        pins_failed = pip("install", *requirements, "--constraint", str(pins))
-    if pins_failed and (complaint := pip("install", *requirements)):
-        raise RuntimeError(complaint)
+    pip("install", str(SOURCE), jax_requirement(platform))
     for extra in CUDA_EXTRAS:  # JAX prints a long traceback for a plugin of another version
         if version(f"jax-{extra}-plugin") not in (None, version("jaxlib")):
             pip("uninstall", "--yes", f"jax-{extra}-plugin", f"jax-{extra}-pjrt")
     if replaced := [name for name, loaded in imported.items() if version(name) != loaded]:
+        os.environ[REPLACED] = ", ".join(replaced)
+    if REPLACED in os.environ:
         raise RuntimeError(
-            f"bvdjax is installed, but it needed newer versions of {', '.join(replaced)} than this "
-            "session has imported. Choose Runtime > Restart session and run all."
+            "bvdjax is installed, and Python must restart once. Choose Runtime > Restart session "
+            f"and run all. (It had already imported older versions of {os.environ[REPLACED]}.)"
         )
 
 
