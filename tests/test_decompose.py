@@ -97,8 +97,10 @@ def test_cross_entropy_stays_exact(rng, kind, classes):
     oracle.assert_terms(decompose(z, y, "cross_entropy"), z, y, "cross_entropy")
 
 
+@pytest.mark.parametrize("device", ["cpu", "accelerator"])
 @pytest.mark.parametrize("classes", CLASSES)
-def test_a_confident_readout_stays_exact(rng, classes):
+def test_a_confident_readout_stays_exact(rng, monkeypatch, classes, device):
+    monkeypatch.setattr("bvdjax.estimators.workers.kind_of", lambda _: device)
     hidden, y = rng.uniform(1, 1.1, size=(3, 6, 4)), np.ones(6, int)
     readout = Readout(hidden, rng.normal(size=(3, 4, classes)) / 4 + 10 * np.eye(classes)[1])
     result = decompose(readout, y, "cross_entropy")

@@ -38,6 +38,16 @@ def smaller_and_larger(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array
     return lax.select(swap, b, a), lax.select(swap, a, b)
 
 
+@jax.jit
+def below(x: jax.Array, top: jax.Array) -> jax.Array:
+    """`x - top`, where `top` is the maximum of `x`: exactly 0 at that maximum.
+
+    If `x` is a product, CPUs and GPUs would fuse a plain subtraction with it, and so miss the
+    rounding that `top` has had.
+    """
+    return smaller_and_larger(x, jnp.broadcast_to(top, x.shape))[0] - top
+
+
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """Horner's rule on the even and the odd powers, which a core can work on side by side."""
     square = x * x
@@ -69,10 +79,6 @@ class Arithmetic:
     def sum(self, x: jax.Array, axis: int = 0) -> jax.Array:
         return jnp.sum(x, axis=axis)
 
-    def below(self, x: jax.Array, top: jax.Array) -> jax.Array:
-        """`x - top`, where `top` is the maximum of `x`: exactly 0 at that maximum."""
-        return x - top
-
     def stored(self, value: PyTree) -> PyTree:
         """`value` itself, marked as too expensive to compute again at each of its uses."""
         return value
@@ -93,7 +99,7 @@ class Arithmetic:
             excess = self.total(self.exp(part - top) for part in others)
         else:
             top = lax.stop_gradient(self.max(leaders))
-            lead = self.below(leaders, top)
+            lead = below(leaders, top)
             is_top = (lead == 0).astype(top.dtype)
             excess = self.total([self.exp(lead) - is_top, *(self.exp(a - top) for a in others)])
             excess += self.sum(is_top) - 1  # outputs that tie for the top
@@ -102,7 +108,7 @@ class Arithmetic:
     def log_softmax(self, z: Slabs) -> tuple[Slabs, jax.Array]:
         """The log-probabilities as `shifted - log_sum`, each part with a small relative error."""
         top, log_sum = self.log_sum_exp(z)
-        return [self.below(part, top) for part in z], log_sum
+        return [below(part, top) for part in z], log_sum
 
     def exponentials(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The maximum over outputs, and `exp(z - maximum)`."""

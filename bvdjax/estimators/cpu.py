@@ -58,12 +58,6 @@ def _exp(x: jax.Array) -> jax.Array:
     return polynomial([1, *_EXP2], power - n) * scale
 
 
-@jax.jit
-def _below(x: jax.Array, top: jax.Array) -> jax.Array:
-    """If `x` is a product, `x - top` would be fused with it, and so miss the rounding of `top`."""
-    return smaller_and_larger(x, jnp.broadcast_to(top, x.shape))[0] - top
-
-
 @functools.partial(jax.jit, static_argnames=("combine", "axis"))
 def _fold(combine: Callable[..., jax.Array], x: jax.Array, axis: int = 0) -> jax.Array:
     """Reduce an axis in rounds, each of which combines its slabs element by element."""
@@ -90,9 +84,6 @@ class CpuFloat64(Arithmetic):
 
     def sum(self, x: jax.Array, axis: int = 0) -> jax.Array:
         return _fold(lax.add, x, axis)
-
-    def below(self, x: jax.Array, top: jax.Array) -> jax.Array:
-        return _below(x, top)
 
     def stored(self, value: PyTree) -> PyTree:
         return lax.optimization_barrier(value)
