@@ -55,7 +55,7 @@ class Card:
               registers_per_core_limit: 65536 registers_per_block_limit: 65536
             }}
             platform_name: "CUDA" device_description_str: "{self.name}"
-            dnn_version_info {{ major: 9 minor: 7 }} runtime_version {{ major: 12 minor: 8 }}
+            dnn_version_info {{ major: 9 minor: 28 }} runtime_version {{ major: 13 minor: 2 }}
         """
         return topologies.get_topology_desc(
             platform="cuda", topology="1x1x1", target_config=description

@@ -258,8 +258,9 @@ def warn_if_gpu_unused() -> None:
 def join_hosts() -> None:
     """Join the other processes of a Slurm, Open MPI or TPU pod job. Call it before using JAX.
 
-    A process that has its host to itself, or that was given GPUs of its own, uses all the GPUs that
-    it sees. Processes that share a host's GPUs take one each. Hosts may start up to an hour apart.
+    A process uses all the GPUs that it sees if it is alone on its host, if Slurm gave it GPUs of
+    its own, or if it sees fewer GPUs than its host has processes. Otherwise it takes the one GPU of
+    its local rank. Hosts may start up to an hour apart.
 
     Example:
         >>> import bvdjax

@@ -1,9 +1,13 @@
 """Sharing this process's devices: among the trials, and with the caller's own work."""
 
+import contextlib
+import contextvars
 import functools
+import itertools
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -13,8 +17,10 @@ from bvdjax.types import PyTree
 
 NO_MESH = (
     "bvdjax sets the mesh from jax.set_mesh aside, because it gives each device whole copies of "
-    "the model. Pass a model that has no sharding constraints, and closes over no sharded arrays."
+    "the model. Pass a model that has no sharding constraints. If it closes over arrays that were "
+    "made inside the mesh, make them NumPy arrays, with jax.device_get."
 )
+_callers_mesh = contextvars.ContextVar[Mesh | None]("callers_mesh", default=None)
 
 
 def shardings() -> tuple[NamedSharding, NamedSharding]:
@@ -55,14 +61,47 @@ def entry_point[**Arguments, Result](
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # read when JAX starts
-        if jax.sharding.get_abstract_mesh().empty:
+        with _without_mesh():
             return function(*args, **kwargs)
-        with jax.set_mesh(None):
-            try:
-                return function(*args, **kwargs)
-            except Exception as error:
-                if "mesh" in str(error).lower():
-                    error.add_note(NO_MESH)
-                raise
 
     return wrapped
+
+
+@contextlib.contextmanager
+def _without_mesh() -> Iterator[None]:
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # under jit, where the mesh cannot change
+        mesh = None
+    if mesh is None or mesh.empty:
+        yield
+        return
+    token = _callers_mesh.set(mesh)
+    try:
+        with jax.set_mesh(None):
+            yield
+    except Exception as error:
+        if re.search("mesh|shard", str(error), re.IGNORECASE):
+            error.add_note(NO_MESH)
+        raise
+    finally:
+        _callers_mesh.reset(token)
+
+
+def off_mesh(leaf: PyTree) -> PyTree:
+    """Copy an array out of the mesh that it was made in. Call it inside an `entry_point`."""
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    if is_concrete and not jax.typeof(leaf).sharding.mesh.empty:
+        return jax.device_put(jax.device_get(leaf))
+    return leaf
+
+
+def in_callers_mesh[Item](items: Iterable[Item]) -> Iterator[Item]:
+    """Fetch each item inside the mesh that `entry_point` set aside, which a loader may need."""
+    iterator, mesh = iter(items), _callers_mesh.get()
+    while True:
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            fetched = list(itertools.islice(iterator, 1))
+        if not fetched:
+            return
+        yield fetched.pop()

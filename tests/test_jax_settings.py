@@ -1,7 +1,10 @@
 """A user's own mesh, and JAX's flags for its coming versions, change no result."""
 
+import functools
+
 import commands
 import flax.linen as nn
+import frameworks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +39,7 @@ def answers(place, folder):
     bvdjax.train(NET, x, y, **SETTINGS).save(folder / "trials.npz")
     trials = bvdjax.load_trials(folder / "trials.npz", NET)
     run = bvdjax.sweep(model=lambda width: NET, widths=[4], data=(x, y, x, y), **SETTINGS)
+    loader = ((place(X[rows], "data"), Y[rows]) for rows in (slice(4), slice(4, 8)))
     traced = jax.jit(lambda z, y: bvdjax.terms(z, y, "cross_entropy", example_weights=y).bias)
     return [
         trials.decompose(x, y).diversity,
@@ -44,6 +48,7 @@ def answers(place, folder):
         bvdjax.allocate(trials.readout(x), by="correlation").kernel[1, 0, 0],
         run.evaluate(x, y).variance[0],
         bvdjax.decompose_model(network, TRIALS, x, y, "cross_entropy").bias,
+        bvdjax.decompose_model(network, TRIALS, loader, loss="cross_entropy").bias,
         bvdjax.decompose(members, y, "cross_entropy").bias,
         bvdjax.split_by_source(members, y, loss="cross_entropy", sources=["data", "init"]).bias,
         traced(members, y),
@@ -75,6 +80,47 @@ test_jax_settings.compare_under_meshes(pathlib.Path(sys.argv[2]), 2)
 """
     environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     commands.finish(commands.start(code, commands.ROOT / "tests", tmp_path, **environment))
+
+
+def equinox_module():
+    return frameworks.load("equinox").nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
+
+
+def nnx_module():
+    nnx = frameworks.load("flax.nnx")
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)
+    return bvdjax.from_nnx(nnx.Sequential(*layers))
+
+
+def keras_module():
+    keras = frameworks.load("keras")
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.Dense(4, "tanh"), keras.layers.Dropout(0.1), keras.layers.Dense(2)
+    return keras.Sequential([keras.Input((3,)), *layers])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [equinox_module, nnx_module, keras_module])
+def test_a_module_whose_weights_were_made_inside_a_mesh_trains_alike(build):
+    expected = bvdjax.train(build(), X, Y, **SETTINGS).predict(X)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        actual = bvdjax.train(build(), X, Y, **SETTINGS).predict(X)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_terms_inside_a_shard_map_and_decompose_under_jit():
+    def bias(function, z, y):
+        return jnp.reshape(function(z, y, "cross_entropy").bias, 1)
+
+    specs = {"in_specs": (jax.P(None, None, "data"), jax.P("data")), "out_specs": jax.P("data")}
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        arrays = jax.device_put((MEMBERS, Y), specs["in_specs"])
+        traced = jax.jit(jax.shard_map(functools.partial(bias, bvdjax.terms), **specs))(*arrays)
+        with pytest.raises(ValueError, match=r"bvdjax\.terms"):
+            jax.jit(functools.partial(bias, bvdjax.decompose))(*arrays)
+    expected = oracle.per_example(MEMBERS, Y, "cross_entropy")["bias"].mean()
+    np.testing.assert_allclose(traced, expected, rtol=1e-5)
 
 
 def test_a_model_that_needs_the_mesh_is_told_why_it_has_none():

@@ -56,7 +56,8 @@ class Walk(NamedTuple):
 
         batches = jax.tree.map(batched, (shares, parts))
         shapes = each.eval_shape(jax.tree.map(lambda a: a[0], batches[1]))
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), shapes)
+        # Inside a shard_map, full_like also varies over the same devices as the values do.
+        zeros = jax.tree.map(lambda a: lax.full_like(a, 0)[0], shapes)
         totals, notes = lax.scan(step, zeros, batches)
         return totals, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], notes)
 

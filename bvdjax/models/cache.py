@@ -12,6 +12,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from bvdjax import sharding
 from bvdjax.models.model import Edition, Model
 
 
@@ -32,8 +33,11 @@ def with_shared_edition[**Arguments](
     Arrays count by shape and dtype alone, since weights are arguments of the compiled programs.
     """
 
+    @sharding.entry_point
     @functools.wraps(adapter)
     def sharing(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        # A model closes over its first weights, which would tie it to the mesh they were made in.
+        args, kwargs = jax.tree.map(sharding.off_mesh, (args, kwargs))
         model = adapter(*args, **kwargs)
         leaves, tree = jax.tree.flatten((args, kwargs))
         call = [adapter, tree, *map(_without_contents, leaves)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import NamedTuple
 
+from bvdjax import sharding
 from bvdjax.types import ArrayLike, Inputs
 
 IGNORED_LABEL = -100  # PyTorch's and Hugging Face's mark for padding
@@ -43,7 +44,7 @@ def as_test_set(x: Inputs, y: ArrayLike, weights: ArrayLike, truth: ArrayLike) -
             "weights= and truth= go with arrays x and y, not with an iterable of batches. Give "
             "each batch its weights, as (x, y, weights)."
         )
-    return TestSet(map(_from_item, x), _length(x))
+    return TestSet(map(_from_item, sharding.in_callers_mesh(x)), _length(x))
 
 
 def count_rows(x: Inputs) -> int:

@@ -160,7 +160,7 @@ def _cells(manifest: Manifest, point: Point) -> dict[str, Cell]:
 
 
 def _require_flock(folder: Path) -> None:
-    """filelock would crash, or turn to locks that outlive a killed job and block its resuming."""
+    """Without flock, filelock turns to locks that outlive a killed job and block it."""
     if platform.system() == "Windows":
         return
     import fcntl
