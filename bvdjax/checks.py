@@ -3,7 +3,10 @@
 import difflib
 import math
 import numbers
+import os
+import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +14,13 @@ from bvdjax.types import ArrayLike, Inputs
 
 # The names of a DataFrame's columns; for a tuple or dict of inputs, those of each DataFrame in it.
 type ColumnNames = list[str] | dict[str, ColumnNames] | None
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that points at the user's own line, however deep in the package it arises."""
+    # NumPy's decorators stand between some of our functions.
+    folders = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, np.__file__))
+    warnings.warn(message, category, skip_file_prefixes=folders)
 
 
 def one_of(what: str, value: object, choices: Iterable[str]) -> None:

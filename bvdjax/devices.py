@@ -9,13 +9,14 @@ import re
 import subprocess
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
 import jax
 import psutil
+
+from bvdjax import checks
 
 ROOT = Path("/")  # where `proc` and `sys` are
 JOIN_SECONDS = 3600  # how long a host waits for the others to start
@@ -252,7 +253,7 @@ def _cuda_fault(card: str) -> str:
 def warn_if_gpu_unused() -> None:
     """Warn, once in a process, if JAX fell back to the CPU beside an NVIDIA GPU."""
     if cause := why_gpu_is_unused():
-        warnings.warn(cause, RuntimeWarning, stacklevel=3)
+        checks.warn(cause, RuntimeWarning)
 
 
 def join_hosts() -> None:

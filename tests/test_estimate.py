@@ -233,3 +233,9 @@ def test_a_rows_tokens_count_as_one_sample(rng):
     z, y = rng.normal(size=(3, 4, 6)), rng.normal(size=6)
     copies = decompose(z.repeat(5, 2), y.repeat(5), "squared_error", tokens=5)
     assert_same(copies.standard_error, decompose(z, y, "squared_error").standard_error)
+
+
+def test_a_warning_points_at_the_users_own_line(rng):
+    with pytest.warns(UserWarning, match="one trial") as caught:
+        decompose(rng.normal(size=(1, 4, 6)), np.zeros(6), "squared_error")
+    assert [warning.filename for warning in caught] == [__file__]

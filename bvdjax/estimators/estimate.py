@@ -1,7 +1,6 @@
 """The float64 decomposition of a test set that arrives in batches."""
 
 import contextlib
-import warnings
 
 import numpy as np
 
@@ -191,14 +190,12 @@ class Estimate:
 
     def _warn(self, trials: int) -> None:
         if not self.finite:  # no error, as the other terms hold and may have taken hours
-            warnings.warn(
+            checks.warn(
                 f"Some units' {self.loss.name} loss overflows or leaves its domain, so some terms "
-                "are not finite. Merge the units with groups=, or use a narrower network.",
-                stacklevel=5,
+                "are not finite. Merge the units with groups=, or use a narrower network."
             )
         if trials == 1:
-            warnings.warn(
+            checks.warn(
                 "With one trial the variances are zero by construction, and are counted as bias. "
-                "Train on several subsets to measure them.",
-                stacklevel=5,
+                "Train on several subsets to measure them."
             )

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bvdjax import devices
+from bvdjax import checks, devices
 from bvdjax.models import tuning
 from bvdjax.models.convolution import convolve, patches, windows_times
 
@@ -117,11 +116,10 @@ def kernel_works() -> bool:
             "BVDJAX_KERNEL=0 in the environment, which takes the portable path. Please report "
             "this, with the output of `bvdjax check`."
         ) from error
-    warnings.warn(
+    checks.warn(
         f"The Hopper kernel {fault}. The CNN takes the portable path, which is slower and gives "
         "the same results. Please report this, with the output of `bvdjax check`.",
         RuntimeWarning,
-        stacklevel=2,
     )
     return False
 

@@ -7,7 +7,6 @@ if flipping it makes the model draw random numbers or update its state.
 import functools
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from inspect import Parameter
 
@@ -15,6 +14,7 @@ import flax.linen as nn
 import jax
 from flax.errors import ModifyScopeVariableError
 
+from bvdjax import checks
 from bvdjax.models.calls import with_own_axes
 from bvdjax.models.program import KEY, ModelGraph, steps_behind
 from bvdjax.types import Inputs, PyTree, Variables
@@ -176,10 +176,9 @@ class Modes:
         with nn.intercept_methods(watch):
             self._activity(arguments, True, switches)
         if idle and all(idle):
-            warnings.warn(
+            checks.warn(
                 f"The model's dropout stays off in training. If it has a switch: {_ADVICE} If that "
-                "is meant, pass switches={}.",
-                stacklevel=2,
+                "is meant, pass switches={}."
             )
 
 

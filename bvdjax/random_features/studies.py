@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bvdjax import devices
+from bvdjax import checks, devices
 from bvdjax.data.load import load_dataset
 from bvdjax.estimators.decompose import decompose
 from bvdjax.progress import Bar, say
@@ -60,7 +59,7 @@ def sweep_samples(recipe: SampleSweep, out: str | Path, data_dir: str | None = N
             images = load_dataset("mnist", data_dir=data_dir).x_train
         except ValueError as error:
             again = "Then run this again, with --data_dir if need be, to add it."
-            warnings.warn(f"The MNIST figure is left out. {error} {again}", stacklevel=2)
+            checks.warn(f"The MNIST figure is left out. {error} {again}")
         else:
             side = math.isqrt(recipe.dimension)
             small = np.asarray(jax.image.resize(images, (len(images), side, side, 1), "linear"))

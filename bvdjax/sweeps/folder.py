@@ -3,13 +3,13 @@
 import importlib.metadata
 import json
 import platform
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
 
+from bvdjax import checks
 from bvdjax.files import writing
 from bvdjax.sweeps import tables
 from bvdjax.sweeps.formats import Json, Manifest, has_manifest, read_manifest, write_manifest
@@ -74,10 +74,9 @@ class RunFolder:
             yield manifest
             if (now := environment(device)) not in manifest.environments:
                 if any(old.get("jax") != now["jax"] for old in manifest.environments):
-                    warnings.warn(
+                    checks.warn(
                         f"{self.directory} was begun under another JAX, whose random draws may "
-                        "differ in their last digits. run.json lists both versions.",
-                        stacklevel=3,
+                        "differ in their last digits. run.json lists both versions."
                     )
                 manifest.environments.append(now)
             with writing(self.directory):

@@ -3,12 +3,11 @@
 import dataclasses
 import shutil
 import time
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bvdjax import devices
+from bvdjax import checks, devices
 from bvdjax.data.dataset import Dataset
 from bvdjax.progress import Bar, say
 from bvdjax.sweeps import columns
@@ -88,10 +87,9 @@ class Stages:
                     )
                 self._put("results", point, [{}], trials, plan.data)
         if lacking := [str(point) for point, _ in points if not self._has_weights(point)]:
-            warnings.warn(
+            checks.warn(
                 f"measure was not computed again at {'; '.join(lacking)}, whose weights were not "
-                "kept. Those rows hold what it gave when they were trained.",
-                stacklevel=2,
+                "kept. Those rows hold what it gave when they were trained."
             )
 
     def _has_weights(self, point: Point) -> bool:
@@ -106,7 +104,7 @@ class Stages:
         try:
             trials.save(self.folder.weights(point))
         except Unstorable as error:
-            warnings.warn(f"At {point}, only the results are kept. {error}", stacklevel=2)
+            checks.warn(f"At {point}, only the results are kept. {error}")
 
     def _finish(self, point: Point, plan: Plan, trained: Trials | None, began: float) -> None:
         if trained is None:

@@ -3,7 +3,6 @@
 import shutil
 import threading
 import time
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from bvdjax import checks
 from bvdjax.files import atomic, writing
 from bvdjax.types import PyTree
 
@@ -88,7 +88,7 @@ class Checkpoints:
             leaves = [arrays[path].view(leaf.dtype) for path, leaf in _by_path(template).items()]
             return jax.tree.unflatten(jax.tree.structure(template), leaves)
         except (zipfile.BadZipFile, EOFError, ValueError, StopIteration):
-            warnings.warn(f"{self._path(name)} is damaged, so its work is redone.", stacklevel=2)
+            checks.warn(f"{self._path(name)} is damaged, so its work is redone.")
             return None
 
     def _save(self) -> None:

@@ -1,6 +1,5 @@
 """A job turns a model, data and settings into `Trials`. Making one checks them, and trains none."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -224,4 +223,4 @@ def warn_of_poor_training(trials: Trials, constant_loss: float, where: str = "")
         )
     else:
         return
-    warnings.warn(where + problem, stacklevel=3)
+    checks.warn(where + problem)

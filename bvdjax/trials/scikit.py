@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
@@ -111,7 +110,7 @@ class ScikitJob:
             checkpoints.offer({f"trial-{one.trial}": functools.partial(_saved, one.model, loss)})
             report(Report(done / trials, 0, loss))
         for category, messages in warned.items():
-            warnings.warn(f"In {len(messages)} of {trials} trials: {messages[0]}", category, 3)
+            checks.warn(f"In {len(messages)} of {trials} trials: {messages[0]}", category)
 
         fitted = FittedEstimators(models, self._classes, self._loss, self._spread(STORED_ROWS))
         mean = np.mean([count_parameters(model) for model in models])
